@@ -1,0 +1,3 @@
+from sae_lens_transcoders.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Hooks and measurements on a model with transcoders."""

@@ -1,0 +1,226 @@
+"""How well a transcoder stands in for its MLP, on a corpus that is streamed once."""
+
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sae_lens import Transcoder
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from sae_lens_transcoders.analysis.hooks import edit_mlp
+from sae_lens_transcoders.data.contexts import (
+    Context,
+    ContextStream,
+    Layout,
+    TokenBatch,
+    in_batches,
+    start_token,
+)
+from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.models.loading import tokenizer_of
+from sae_lens_transcoders.models.running import (
+    StopForward,
+    hooked,
+    logits_of,
+    max_positions,
+    watch_residual_norm,
+    without_dropout,
+)
+from sae_lens_transcoders.models.sites import Model, site_of
+from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR, Reconstruction, outliers
+from sae_lens_transcoders.transcoder import run_in_chunks
+
+DENSE_RATE = 0.1
+"""A feature that fires on a larger share of the tokens is dense."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A transcoder's figures on one source. Losses are in nats a token, and None if skipped."""
+
+    data: str
+    n_tokens: int
+    tokens_left_out: dict[str, int]
+    """By reason: first position, BOS, padding, outlier."""
+    variance_explained: float
+    """With each channel of y centred on its own mean."""
+    variance_explained_release: float
+    """With y centred on one scalar mean, as on the release's card."""
+    l0: float
+    n_features: int
+    dead_features: int
+    """Fired on no token."""
+    dense_features: int
+    """Fired on more than a tenth of the tokens."""
+    loss_clean: float | None = None
+    loss_spliced: float | None = None
+    loss_ablated: float | None = None
+    """With the MLP's output set to zero."""
+    kl_spliced: float | None = None
+    """KL(clean || spliced) of the next-token distribution."""
+    kl_ablated: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@torch.no_grad()
+def evaluate(
+    model: Model,
+    transcoder: Transcoder,
+    data: Data | Source,
+    *,
+    max_tokens: int | None = None,
+    context_size: int | None = None,
+    losses: bool = True,
+    batch_tokens: int = 1024,
+    outlier_factor: float = OUTLIER_FACTOR,
+    progress: bool = False,
+) -> Evaluation:
+    """Measure any `sae_lens.Transcoder` on one source.
+
+    First positions, BOS, padding and attention sinks are left out of every figure, and keep the
+    MLP's own output when the transcoder is spliced in.
+
+    Args:
+        model: A TransformerBridge, a HookedTransformer or a Hugging Face model.
+        transcoder: The transcoder to measure.
+        data: A file, a hub data set, a `datasets` object, or a list of texts or of other rows.
+        max_tokens: Stop at the end of the context that reaches this many. By default, read all.
+        context_size: For text; by default the transcoder's own. Conversations stay whole.
+        losses: Also measure loss and KL, which takes three passes of the whole model.
+        batch_tokens: Tokens in a pass of the model, which bounds the memory.
+        outlier_factor: How many times the median norm makes an attention sink; `inf` keeps them.
+        progress: Show a progress bar.
+    """
+    if isinstance(data, list | tuple) and any(map(_names_a_file, data[:1])):
+        raise ValueError("A list is read as rows of text. Call `evaluate` once for each file.")
+    if max_tokens is not None and max_tokens < 1:
+        raise ValueError(f"max_tokens must be positive, not {max_tokens}.")
+    source = data if isinstance(data, Source) else Source(data)
+    tally = _Tally(model, transcoder, losses, outlier_factor)
+    layout = _layout(model, transcoder, context_size)
+    contexts = _counted_contexts(source, layout, max_tokens, tally.left_out)
+    bar = tqdm(desc=f"Evaluating {source}", total=max_tokens, unit="token", disable=not progress)
+    with without_dropout(model), bar:
+        while some := list(islice(contexts, 64)):
+            for batch in in_batches(some, batch_tokens):
+                tally.add(batch)
+                bar.update(int(batch.counted.sum()))
+    return tally.result(str(source))
+
+
+def _names_a_file(item: Any) -> bool:
+    return isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113
+
+
+def _layout(model: Model, transcoder: Transcoder, context_size: int | None) -> Layout:
+    metadata, tokenizer = transcoder.cfg.metadata, tokenizer_of(model)
+    limit = max_positions(model)
+    if context_size is None:
+        context_size = min(metadata.context_size or 128, limit)
+    prepend_bos = metadata.prepend_bos is not False
+    return Layout(tokenizer, context_size, limit, prepend_bos, start_token(tokenizer))
+
+
+def _counted_contexts(
+    source: Source, layout: Layout, max_tokens: int | None, left_out: Counter[str]
+) -> Iterator[tuple[Context, Tensor]]:
+    n_tokens = 0
+    for context in ContextStream(source, layout):
+        counted = layout.counted(context, left_out)
+        if counted.any():
+            yield context, counted
+        n_tokens += int(counted.sum())
+        if max_tokens is not None and n_tokens >= max_tokens:
+            return
+
+
+class _Tally:
+    def __init__(self, model: Model, transcoder: Transcoder, losses: bool, factor: float) -> None:
+        self.left_out: Counter[str] = Counter()
+        self._model, self._transcoder, self._site = model, transcoder, site_of(model, transcoder)
+        self._losses, self._outlier_factor = losses, factor
+        self._reconstruction = Reconstruction()
+        self._firing_counts = torch.zeros(transcoder.cfg.d_sae, dtype=torch.long)
+        self._loss_sums: dict[str, float] = defaultdict(float)
+        self._n_predictions = 0
+
+    def add(self, batch: TokenBatch) -> None:
+        x, y, residual_norm, logits = self._clean_pass(batch.tokens)
+        counted = batch.counted.to(y.device, copy=True)
+        sinks = outliers(residual_norm[counted], y[counted], self._outlier_factor)
+        counted[counted.clone()] = ~sinks
+        self.left_out["outlier"] += int(sinks.sum())
+        outputs = []
+        for output, code in run_in_chunks(self._transcoder, x[counted]):
+            outputs.append(output.to(y.device))
+            self._firing_counts += code.firing_counts().cpu()
+        prediction = torch.cat(outputs)
+        self._reconstruction.add(y[counted], prediction)
+        if logits is not None:
+            stand_ins = {"spliced": prediction.to(y), "ablated": y.new_zeros(())}
+            outputs_by_name = {name: y.index_put((counted,), v) for name, v in stand_ins.items()}
+            self._add_losses(batch, counted.cpu(), logits, outputs_by_name)
+
+    def _clean_pass(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        norms: list[Tensor] = []
+        seen: list[Tensor] = []
+        logits = None
+
+        def record(x: Tensor, y: Tensor) -> Tensor:
+            seen.extend([x, y])
+            if not self._losses:
+                raise StopForward
+            return y
+
+        hooks = hooked(self._model, edit_mlp(self._site, record))
+        with watch_residual_norm(self._site, norms.append), hooks, suppress(StopForward):
+            logits = logits_of(self._model, tokens)
+        return seen[0], seen[1], norms[0], logits
+
+    def _add_losses(
+        self, batch: TokenBatch, counted: Tensor, clean: Tensor, outputs: dict[str, Tensor]
+    ) -> None:
+        # BOS and padding are no more predicted than they predict.
+        rows, positions = (counted[:, :-1] & batch.counted[:, 1:]).nonzero(as_tuple=True)
+        self._n_predictions += len(rows)
+        for name, output in outputs.items():
+            with hooked(self._model, [(self._site.y_hook, lambda _, hook, y=output: y)]):
+                logits = logits_of(self._model, batch.tokens)
+            for row, position in zip(rows.split(128), positions.split(128), strict=True):
+                targets = batch.tokens[row, position + 1].to(logits.device)
+                p, q = (z[row, position].float().log_softmax(-1) for z in (clean, logits))
+                sums = self._loss_sums
+                sums["loss_clean"] += float(F.nll_loss(p, targets, reduction="sum")) / len(outputs)
+                sums[f"loss_{name}"] += float(F.nll_loss(q, targets, reduction="sum"))
+                sums[f"kl_{name}"] += float(F.kl_div(q, p, log_target=True, reduction="sum"))
+
+    def result(self, name: str) -> Evaluation:
+        n_tokens, counts = self._reconstruction.n_tokens, self._firing_counts
+        if n_tokens < 2:
+            raise ValueError(f"{name} has {n_tokens} tokens to evaluate on, and needs at least 2.")
+        if not math.isfinite(self._reconstruction.variance_explained):
+            raise ValueError(f"On {name}, y or the transcoder's output is constant or not finite.")
+        predictions = self._n_predictions
+        return Evaluation(
+            data=name,
+            n_tokens=n_tokens,
+            tokens_left_out=dict(+self.left_out),
+            variance_explained=self._reconstruction.variance_explained,
+            variance_explained_release=self._reconstruction.variance_explained_release,
+            l0=int(counts.sum()) / n_tokens,
+            n_features=len(counts),
+            dead_features=int((counts == 0).sum()),
+            dense_features=int((counts > DENSE_RATE * n_tokens).sum()),
+            **{key: total / predictions for key, total in self._loss_sums.items() if predictions},
+        )

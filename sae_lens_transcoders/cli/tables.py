@@ -1,0 +1,64 @@
+"""Print results as tables or JSON."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+_EVALUATION_ROWS = {
+    "n_tokens": "Tokens",
+    "tokens_left_out": "Tokens left out",
+    "variance_explained": "Variance explained (per channel)",
+    "variance_explained_release": "Variance explained (release)",
+    "l0": "L0",
+    "n_features": "Features",
+    "dead_features": "  dead",
+    "dense_features": "  dense",
+    "loss_clean": "Loss, clean",
+    "loss_spliced": "Loss, spliced",
+    "loss_ablated": "Loss, ablated",
+    "kl_spliced": "KL, spliced",
+    "kl_ablated": "KL, ablated",
+}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(*(Column(_cell(name), overflow="fold") for name in headers), box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 240  # a pipe has no width to wrap to
+    console.print(table)
+
+
+def print_evaluations(columns: Sequence[dict[str, Any]]) -> None:
+    rows = ([label, *(c.get(key) for c in columns)] for key, label in _EVALUATION_ROWS.items())
+    print_table(
+        ["", *(column["data"] for column in columns)],
+        (row for row in rows if any(value is not None for value in row[1:])),
+    )
+
+
+def _cell(value: Any) -> Text:
+    """As `Text`, in which square brackets are not markup."""
+    match value:
+        case None:
+            return Text("-")
+        case bool() | str():
+            return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)))
+        case int():
+            return Text(f"{value:,}")
+        case float():
+            return Text(f"{value:.4g}")
+        case dict():
+            return Text("\n").join(_cell(f"{key}: {item}") for key, item in value.items())
+    return _cell(str(value))

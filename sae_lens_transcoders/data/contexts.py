@@ -1,0 +1,188 @@
+"""Cut a source into the contexts that the model reads.
+
+Text is packed into contexts of equal length. A row of token ids is cut to that length but not
+packed. A conversation is one context, whole and alone.
+"""
+
+import zlib
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from sae_lens_transcoders.data.documents import Document, naming, read_document
+from sae_lens_transcoders.data.held_out import HeldOutPrompts
+from sae_lens_transcoders.data.rows import Row, Source
+
+
+class Context(NamedTuple):
+    tokens: list[int]
+    is_conversation: bool = False
+
+
+def start_token(tokenizer: Any) -> int | None:
+    """BOS, or EOS for a tokenizer without one, as in TransformerLens."""
+    return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How documents become contexts, and which of their tokens count."""
+
+    tokenizer: Any
+    context_size: int
+    max_positions: int
+    prepend_bos: bool
+    separator: int | None
+    pack: bool = True
+    text_as_chat: bool = False
+    positions: tuple[int | None, ...] = (None,)
+    excluded_ids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.context_size <= self.max_positions:
+            raise ValueError(
+                f"context_size must be from 2 to the model's {self.max_positions} positions, "
+                f"not {self.context_size}."
+            )
+
+    def counted(self, context: Context, left_out: Counter[str]) -> Tensor:
+        """(position,): which tokens count. Adds the others to `left_out`, by reason."""
+        tokens = torch.tensor(context.tokens)
+        reasons = {"first_position": torch.arange(len(tokens)) == 0}
+        if not context.is_conversation:  # where these same ids mark the turns
+            reasons["bos"] = _among(tokens, start_token(self.tokenizer), self.separator)
+            reasons["padding"] = _among(tokens, self.tokenizer.pad_token_id)
+        reasons["by_request"] = torch.ones(len(tokens), dtype=torch.bool)
+        reasons["by_request"][slice(*self.positions)] = False
+        reasons["by_request"] |= _among(tokens, *self.excluded_ids)
+        counted = torch.ones(len(tokens), dtype=torch.bool)
+        for reason, applies in reasons.items():
+            left_out[reason] += int((counted & applies).sum())
+            counted &= ~applies
+        return counted
+
+
+def _among(tokens: Tensor, *ids: int | None) -> Tensor:
+    return torch.isin(tokens, torch.tensor([i for i in ids if i is not None], dtype=torch.long))
+
+
+class ContextStream:
+    """One pass over a source, which can be saved and taken up again at any context."""
+
+    def __init__(self, source: Source, layout: Layout, held_out: HeldOutPrompts | None = None):
+        self.source, self._layout, self._held_out = source, layout, held_out
+        self.rows_read = self.rows_left_out = 0
+        self._rows = iter(source)
+        self._last_row: Row | None = None
+        self._ready: deque[Context] = deque()
+        self._open: list[int] = []
+
+    def __iter__(self) -> Iterator[Context]:
+        return self
+
+    def __next__(self) -> Context:
+        while not self._ready:
+            if (row := next(self._rows, None)) is not None:
+                self._read(row)
+            elif self._open:
+                self._close()
+            else:
+                raise StopIteration
+        return self._ready.popleft()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "rows_read": self.rows_read,
+            "rows_left_out": self.rows_left_out,
+            "last_row": self._checksum(),
+            "ready": list(self._ready),
+            "open": self._open,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rows_read, self.rows_left_out = state["rows_read"], state["rows_left_out"]
+        self._ready = deque(Context(*context) for context in state["ready"])
+        self._open = state["open"]
+        for row in islice(self._rows, self.rows_read):
+            self._last_row = row
+        if self._checksum() != state["last_row"]:
+            raise ValueError(f"{self.source} has changed since the checkpoint was written.")
+
+    def _checksum(self) -> int:
+        return zlib.crc32(ascii(self._last_row and self._last_row.fields).encode())
+
+    def _read(self, row: Row) -> None:
+        self.rows_read += 1
+        self._last_row = row
+        with naming(row):
+            document = read_document(row, self._layout.tokenizer, self._layout.text_as_chat)
+            if self._held_out and self._held_out.repeated_by(row):
+                self.rows_left_out += 1
+            elif document.tokens:
+                self._add(document)
+
+    def _add(self, document: Document) -> None:
+        layout, tokens = self._layout, document.tokens
+        if document.kind == "text":
+            self._pack(tokens)
+        elif document.kind == "tokens":
+            tokens = _without_left_padding(tokens, layout.tokenizer)
+            starts = range(0, len(tokens), layout.context_size)
+            self._ready.extend(Context(tokens[i : i + layout.context_size]) for i in starts)
+        elif len(tokens) <= layout.max_positions:
+            self._ready.append(Context(tokens, is_conversation=True))
+        else:
+            raise ValueError(
+                f"the conversation has {len(tokens)} tokens, and the model reads only "
+                f"{layout.max_positions}"
+            )
+
+    def _pack(self, tokens: list[int]) -> None:
+        layout, done = self._layout, 0
+        bos = start_token(layout.tokenizer) if layout.prepend_bos else None
+        if self._open and layout.separator is not None and layout.separator != tokens[0]:
+            self._open.append(layout.separator)
+        while done < len(tokens):
+            if not self._open and bos is not None and tokens[done] != bos:
+                self._open.append(bos)
+            room = layout.context_size - len(self._open)
+            self._open += tokens[done : done + room]
+            done += room
+            if len(self._open) == layout.context_size:
+                self._close()
+        if self._open and not layout.pack:
+            self._close()
+
+    def _close(self) -> None:
+        self._ready.append(Context(self._open))
+        self._open = []
+
+
+def _without_left_padding(tokens: list[int], tokenizer: Any) -> list[int]:
+    """The model is given no attention mask, so real tokens must not come after padding."""
+    pad = tokenizer.pad_token_id
+    real = list(dropwhile(lambda token: token == pad, tokens))
+    return [pad, *real] if tokens[0] == pad == start_token(tokenizer) else real
+
+
+class TokenBatch(NamedTuple):
+    tokens: Tensor
+    """(batch, position), padded on the right"""
+    counted: Tensor
+    """(batch, position)"""
+
+
+def in_batches(contexts: Iterable[tuple[Context, Tensor]], max_tokens: int) -> Iterator[TokenBatch]:
+    """Contexts with their counted tokens, grouped by length so that little is padding."""
+    waiting = deque(sorted(contexts, key=lambda pair: -len(pair[1])))
+    while waiting:
+        size = min(len(waiting), max(1, max_tokens // len(waiting[0][1])))
+        group = [waiting.popleft() for _ in range(size)]
+        tokens = pad_sequence([torch.tensor(c.tokens) for c, _ in group], batch_first=True)
+        yield TokenBatch(tokens, pad_sequence([mask for _, mask in group], batch_first=True))

@@ -1,0 +1,1 @@
+"""Transcoders on disk and on the hub."""

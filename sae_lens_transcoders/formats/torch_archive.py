@@ -1,0 +1,166 @@
+"""Read what `torch.save` wrote, without running any of it.
+
+The file is a zip of one pickle and one raw record for each storage. Here nothing that the pickle
+names is imported: a tensor becomes a description of where its bytes are, and any other object an
+inert dict of its attributes. Only the tensors that are asked for are then mapped.
+"""
+
+import io
+import pickle
+import struct
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+MAX_PICKLE_BYTES = 32 * 2**20
+"""The pickle holds no tensor data; a real one has a few kilobytes."""
+
+_DTYPES = {
+    "BFloat16Storage": torch.bfloat16,
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+}
+
+
+class Inert(dict[Any, Any]):
+    """Stands in for any object: its items and attributes as a dict, and none of its behaviour."""
+
+    name = ""
+    arguments: tuple[Any, ...] = ()
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+        self = super().__new__(cls)
+        self.arguments = arguments
+        return self
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __call__(self, *_: Any) -> "Inert":
+        return Inert()
+
+    append = extend = add = __call__
+
+    def __setstate__(self, state: Any) -> None:
+        for part in state if isinstance(state, tuple) else [state]:  # a tuple if it has slots
+            if isinstance(part, dict):
+                self.update(part)
+
+
+class StoredTensor(NamedTuple):
+    storage_type: str
+    record: str
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """None unless it is one of the usual floating-point types."""
+        return _DTYPES.get(self.storage_type)
+
+
+def as_tensor(value: Any) -> StoredTensor | None:
+    """The tensor or parameter that `value` stands for, if it does."""
+    match value:
+        case Inert(
+            name="_rebuild_parameter" | "_rebuild_parameter_with_state", arguments=[data, *_]
+        ):
+            return as_tensor(data)
+        case Inert(
+            name="_rebuild_tensor_v2" | "_rebuild_tensor_v3",
+            arguments=[[_, type() as kind, str(record), *_], int(offset), [*shape], [*stride], *_],
+        ) if all(isinstance(size, int) for size in (*shape, *stride)):
+            return StoredTensor(kind.__name__, record, offset, tuple(shape), tuple(stride))
+    return None
+
+
+def as_plain(value: Any) -> Any:
+    """A NumPy integer as a Python one, and anything else as it is."""
+    match value:
+        case Inert(name="scalar", arguments=[Inert(arguments=[str(kind), *_]), data]) if (
+            kind.startswith(("i", "u"))
+        ):
+            match data:
+                case Inert(name="encode", arguments=[str(text), _]):  # bytes, in protocol 2
+                    return int.from_bytes(text.encode("latin-1"), "little", signed=True)
+                case bytes():
+                    return int.from_bytes(data, "little", signed=True)
+    return value
+
+
+class _Unpickler(pickle._Unpickler):  # the C one allocates whatever size a memo index claims
+    def find_class(self, module: str, name: str) -> type:
+        return type(name, (Inert,), {"name": name})
+
+    def persistent_load(self, storage: Any) -> Any:
+        return storage
+
+
+class TorchArchive:
+    """A `.pt` file. Raises ValueError, with the cause, if it is not a whole one."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            _require_zip(file.read(64))
+            try:
+                with zipfile.ZipFile(file) as archive:
+                    self._records = {i.filename.partition("/")[2]: i for i in archive.infolist()}
+                    self.content = self._unpickle(archive)
+            except zipfile.BadZipFile as error:
+                raise ValueError(f"it is truncated or damaged ({error})") from None
+
+    def _unpickle(self, archive: zipfile.ZipFile) -> Any:
+        if "data.pkl" not in self._records:
+            raise ValueError("it is a zip archive, but not one written by torch.save")
+        if self._records["data.pkl"].file_size > MAX_PICKLE_BYTES:
+            raise ValueError(f"its pickle is over the limit of {MAX_PICKLE_BYTES >> 20} MiB")
+        try:
+            if (order := self._records.get("byteorder")) and archive.open(order).read(3) == b"big":
+                raise ValueError("written on a big-endian machine")
+            # Not `read`: torch can be told to leave out the checksums that it would insist on.
+            with self.path.open("rb") as file:
+                file.seek(self._start_of("data.pkl"))
+                data = file.read(self._records["data.pkl"].file_size)
+            return _Unpickler(io.BytesIO(data)).load()
+        except Exception as error:
+            raise ValueError(f"its pickle cannot be read ({error!r})") from None
+
+    def _start_of(self, name: str) -> int:
+        record = self._records.get(name)
+        if record is None or record.compress_type != zipfile.ZIP_STORED:
+            raise ValueError(f"its record {name} is missing or compressed")
+        with self.path.open("rb") as file:
+            file.seek(record.header_offset + 26)  # the lengths of the header's two variable fields
+            return record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+    def map(self, stored: StoredTensor) -> torch.Tensor:
+        """A tensor on the file's own pages. Writing to it does not change the file."""
+        assert stored.dtype is not None
+        name = f"data/{stored.record}"
+        start, size = self._start_of(name), self._records[name].file_size
+        if start + size > self.path.stat().st_size:
+            raise ValueError(f"it is truncated, inside its record {name}")
+        try:
+            pages = torch.UntypedStorage.from_file(str(self.path), False, start + size)
+            flat = torch.empty(0, dtype=stored.dtype).set_(pages[start : start + size])
+            tensor = flat.as_strided(stored.shape, stored.stride, stored.offset)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"its record {name} does not hold its tensor ({error})") from None
+        if tensor.numel() > len(flat):
+            raise ValueError(f"its record {name} is smaller than its tensor {stored.shape}")
+        return tensor
+
+
+def _require_zip(head: bytes) -> None:
+    if b"version https://git-lfs" in head:
+        raise ValueError("it is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if not head:
+        raise ValueError("it is empty")
+    if not b"PK\x03\x04".startswith(head[:4]):
+        raise ValueError("it is not in the zip format that torch.save has written since torch 1.6")

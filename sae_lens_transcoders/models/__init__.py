@@ -1,0 +1,1 @@
+"""Language models: loading them, and finding their MLPs."""

@@ -1,0 +1,109 @@
+"""Load a language model text-only and with its weights as they were trained."""
+
+from typing import Any, Literal
+
+import sae_lens
+import torch
+from sae_lens.util import str_to_dtype
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Mistral3ForConditionalGeneration,
+    MistralForCausalLM,
+    PreTrainedModel,
+)
+
+from sae_lens_transcoders.models.sites import Model, name_of
+
+ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
+
+
+def load_model(
+    name: str,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype = "float32",
+    model_class_name: ModelClass = "TransformerBridge",
+    **from_pretrained_kwargs: Any,
+) -> Model:
+    """Load a model for use with transcoders: no vision tower, no folding and no centring.
+
+    Args:
+        name: A hub name or a local folder.
+        device: By default the GPU, if there is one.
+        dtype: A dtype, or "auto" for the checkpoint's own.
+        model_class_name: "TransformerBridge" gives an `SAETransformerBridge`, "HookedTransformer"
+            (TransformerLens 3) a `HookedSAETransformer`, and "AutoModelForCausalLM" the plain
+            Hugging Face model.
+        **from_pretrained_kwargs: Passed to Hugging Face's `from_pretrained`.
+    """
+    if model_class_name not in ModelClass.__args__:  # type: ignore[attr-defined]
+        raise ValueError(f"model_class_name must be a {ModelClass}, not {model_class_name!r}.")
+    if model_class_name == "HookedTransformer":
+        lens_class = sae_lens.HookedSAETransformer  # refuses TransformerLens 4 before any download
+    dtype = dtype if dtype == "auto" else str_to_dtype(dtype)
+    device = None if from_pretrained_kwargs.get("device_map") else usable_device(device)
+    model = _load_text_model(name, dtype=dtype, **from_pretrained_kwargs)
+    if device is not None:
+        model.to(device)
+    if model_class_name == "AutoModelForCausalLM":
+        return model
+    tokenizer = load_tokenizer(name, **from_pretrained_kwargs)
+    if model_class_name == "HookedTransformer":
+        return lens_class.from_pretrained_no_processing(
+            name, hf_model=model, tokenizer=tokenizer, device=device, dtype=model.dtype
+        )
+    # Given a text model, TransformerLens looks for no image processor, and so does not try to
+    # install torchvision.
+    return sae_lens.SAETransformerBridge.boot_transformers(
+        name, hf_model=model, tokenizer=tokenizer, device=device, dtype=None
+    )
+
+
+def usable_device(device: str | torch.device | None) -> str:
+    """The device, checked; by default the GPU, if there is one."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"The device {device!r} cannot be used: {error}") from None
+    return str(device)
+
+
+def working_dtype(device: str) -> str:
+    """Most CPUs are far slower at 16 bits, and a large model fits on a GPU only that way."""
+    return "float32" if torch.device(device).type == "cpu" else "auto"
+
+
+def hub_options(from_pretrained_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those of a model's loading options that its config and tokenizer share."""
+    shared = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
+    return {key: value for key, value in from_pretrained_kwargs.items() if key in shared}
+
+
+def load_tokenizer(name: str, **from_pretrained_kwargs: Any) -> Any:
+    return AutoTokenizer.from_pretrained(name, **hub_options(from_pretrained_kwargs))
+
+
+def tokenizer_of(model: Model) -> Any:
+    if (tokenizer := getattr(model, "tokenizer", None)) is not None:
+        return tokenizer
+    if not name_of(model):
+        raise ValueError("The model has no tokenizer and no name to find one by: set `.tokenizer`.")
+    return load_tokenizer(name_of(model))
+
+
+def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
+    model: Any
+    if AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type == "mistral3":
+        # The one architecture here whose text model AutoModelForCausalLM cannot pick out.
+        whole: Any = Mistral3ForConditionalGeneration.from_pretrained(name, **kwargs)
+        with torch.device("meta"):
+            model = MistralForCausalLM(whole.config.text_config)
+        model.model, model.lm_head = whole.model.language_model, whole.lm_head
+        model.generation_config = whole.generation_config
+    else:
+        model = AutoModelForCausalLM.from_pretrained(name, **kwargs)
+    model.config.architectures = [type(model).__name__]
+    model.name_or_path = model.config.name_or_path = name
+    return model.eval()

@@ -1,0 +1,92 @@
+"""Run any of the three kinds of model the same way."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sae_lens_transcoders.models.sites import Model, Site, config_of, hugging_face_model
+
+Hook = tuple[str, Callable[..., Tensor | None]]
+"""A TransformerLens hook. On a Hugging Face model, the name is a module's and means its output."""
+
+
+class StopForward(Exception):
+    """Raised by a hook to skip the rest of the model."""
+
+
+@contextmanager
+def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[Model]:
+    """Keep hooks in place for a block, such as a call of `generate`, on any kind of model."""
+    with ExitStack() as stack:
+        if (plain := hugging_face_model(model)) is None:
+            stack.enter_context(model.hooks(fwd_hooks=list(hooks)))
+        else:
+            for name, hook in hooks:
+                module = plain.get_submodule(name)
+                stack.enter_context(module.register_forward_hook(partial(_as_torch_hook, hook)))
+        yield model
+
+
+def _as_torch_hook(hook: Callable[..., Any], module: nn.Module, _: Any, output: Tensor) -> Any:
+    return hook(output, hook=module)
+
+
+@contextmanager
+def without_dropout(model: Model) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def max_positions(model: Model) -> int:
+    config = config_of(model)
+    return model.cfg.n_ctx if config is None else config.get_text_config().max_position_embeddings
+
+
+def logits_of(model: Model, tokens: Tensor) -> Tensor:
+    """(batch, position, vocabulary). Padding must be on the right, where no real token sees it."""
+    if (plain := hugging_face_model(model)) is not None:
+        return plain(tokens.to(plain.device), use_cache=False).logits
+    tokens = tokens.to(model.cfg.device)
+    # Without a mask, TransformerLens may take a leading BOS for padding.
+    return model(tokens, attention_mask=torch.ones_like(tokens))
+
+
+class MlpInput(NamedTuple):
+    x: Tensor
+    """(batch, position, d_model)"""
+    residual_norm: Tensor
+    """(batch, position): the norm of the residual stream from which x was made."""
+
+
+def watch_residual_norm(site: Site, listener: Callable[[Tensor], None]) -> Any:
+    return site.norm.register_forward_pre_hook(
+        lambda _, args: listener(args[0].float().norm(dim=-1))
+    )
+
+
+@torch.no_grad()
+def mlp_inputs(model: Model, sites: Sequence[Site], tokens: Tensor) -> list[MlpInput]:
+    """The input of each site, in rising order of layer; the model stops before the last MLP."""
+    inputs: list[Tensor] = []
+    norms: list[Tensor] = []
+
+    def record(x: Tensor) -> None:
+        inputs.append(x)
+        if len(inputs) == len(sites):
+            raise StopForward
+
+    with ExitStack() as stack, suppress(StopForward):
+        for site in sites:
+            stack.enter_context(watch_residual_norm(site, norms.append))
+            stack.enter_context(site.watch_x(record))
+        logits_of(model, tokens)
+    return [MlpInput(*pair) for pair in zip(inputs, norms, strict=True)]

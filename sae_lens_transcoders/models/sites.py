@@ -1,0 +1,201 @@
+"""Find the place in a model where a transcoder reads and writes, or say why there is none.
+
+At an MLP's site, x is the exact input of the MLP module, the norm's gain included, and y is its raw
+output, before any residual multiplier.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from sae_lens import Transcoder
+from sae_lens.load_model import HookedProxyLM
+from sae_lens.util import extract_layer_from_tlens_hook_name
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+from transformer_lens.hook_points import HookPoint
+from transformer_lens.model_bridge import TransformerBridge
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from sae_lens_transcoders.models.architectures import (
+    ARCHITECTURES,
+    Architecture,
+    bridge_hooks,
+    layer_named,
+    residual_write_hook,
+)
+
+Model = Any
+"""A TransformerBridge, a HookedTransformer, or a Hugging Face language model."""
+
+
+@dataclass(frozen=True)
+class Site:
+    layer: int
+    d_model: int
+    norm: nn.Module
+    """The norm before the MLP; its input is the residual stream."""
+    mlp: nn.Module
+    x_point: HookPoint | None
+    """The hook point that carries x, if there is one."""
+    early_hook: str
+    """A hook that fires before x exists."""
+    y_hook: str
+
+    def watch_x(self, listener: Callable[[Tensor], None]) -> RemovableHandle:
+        """Call `listener` with x, as the hooks that are in place by now leave it."""
+        if self.x_point is not None:
+            return self.x_point.register_forward_hook(lambda _, __, x: listener(x))
+        return self.mlp.register_forward_pre_hook(lambda _, args: listener(args[0]))
+
+
+def hugging_face_model(model: Model) -> PreTrainedModel | None:
+    """The model itself, if it has no TransformerLens structure."""
+    model = model.model if isinstance(model, HookedProxyLM) else model
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def config_of(model: Model) -> PreTrainedConfig | None:
+    """The Hugging Face config, which all but a HookedTransformer have."""
+    if isinstance(model, TransformerBridge):
+        return getattr(model.original_model, "config", None)
+    return plain.config if (plain := hugging_face_model(model)) is not None else None
+
+
+def name_of(model: Model) -> str:
+    config = config_of(model)
+    return model.cfg.model_name if config is None else config.name_or_path or ""
+
+
+def model_type_of(model: Model) -> str | None:
+    config = config_of(model)
+    return None if config is None else config.get_text_config().model_type
+
+
+def architecture_of(config: PreTrainedConfig) -> Architecture:
+    if config.model_type not in ARCHITECTURES:
+        raise ValueError(
+            f"The MLPs of {config.model_type!r} models are not mapped. "
+            f"These are: {', '.join(ARCHITECTURES)}."
+        )
+    if getattr(config, "num_local_experts", 0):
+        raise ValueError(f"{config.name_or_path} is a mixture of experts: a layer has no one MLP.")
+    return ARCHITECTURES[config.model_type]
+
+
+def require_layer(layer: int, n_layers: int, model_name: str) -> None:
+    if not 0 <= layer < n_layers:
+        raise ValueError(f"{model_name} has layers 0 to {n_layers - 1}, and no layer {layer}.")
+
+
+def mlp_site(model: Model, layer: int) -> Site:
+    """The site of one MLP, in a model whose weights are as they were trained."""
+    if (plain := hugging_face_model(model)) is not None:
+        return _hugging_face_site(plain, layer)
+    site = _lens_site(model, layer)
+    if (config := config_of(model)) is not None:
+        architecture_of(config)
+    elif model.cfg.use_normalization_before_and_after:
+        raise ValueError(f"{name_of(model)} norms its MLPs' output, so y has no hook.")
+    _require_unprocessed(model, site)
+    return site
+
+
+def site_of(model: Model, transcoder: Transcoder) -> Site:
+    """The site that the transcoder's metadata names, checked against the model."""
+    metadata = transcoder.cfg.metadata
+    layer = extract_layer_from_tlens_hook_name(metadata.hook_name or "")
+    if layer is None:
+        raise ValueError(
+            f"The transcoder's hook name ({metadata.hook_name!r}) names no layer. "
+            'Set one, as in `transcoder.cfg.metadata.hook_name = "blocks.8.mlp"`.'
+        )
+    try:
+        if _names_an_mlp(model, layer, metadata.hook_name, metadata.hook_name_out):
+            site = mlp_site(model, layer)
+        else:
+            site = _site_between_hooks(model, layer, metadata.hook_name, metadata.hook_name_out)
+        if (transcoder.cfg.d_in, transcoder.cfg.d_out) != (site.d_model, site.d_model):
+            raise ValueError(
+                f"The transcoder maps width {transcoder.cfg.d_in} to {transcoder.cfg.d_out}, "
+                f"but {name_of(model)} has width {site.d_model}."
+            )
+    except ValueError as error:
+        call = f'sae_lens_transcoders.load_model("{metadata.model_name or name_of(model)}")'
+        raise ValueError(f"{error} Load the transcoder's own model with {call}.") from None
+    if metadata.model_type and model_type_of(model) not in (None, metadata.model_type):
+        warnings.warn(
+            f"This transcoder is for {metadata.model_name}, a {metadata.model_type} model, "
+            f"but {name_of(model)} is a {model_type_of(model)} model.",
+            stacklevel=3,
+        )
+    return site
+
+
+def _names_an_mlp(model: Model, layer: int, x_name: str, y_name: str | None) -> bool:
+    if layer_named(x_name) is None:
+        return False
+    if y_name != residual_write_hook(layer):
+        return y_name in (None, bridge_hooks(layer)[1], bridge_hooks(layer, "granitemoehybrid")[1])
+    if (config := config_of(model)) is None:
+        return not model.cfg.use_normalization_before_and_after
+    return config.model_type in ARCHITECTURES and getattr(config, "residual_multiplier", 1) == 1
+
+
+def _hugging_face_site(model: PreTrainedModel, layer: int) -> Site:
+    names = architecture_of(model.config)
+    require_layer(layer, len(list(model.get_submodule(names.blocks).children())), name_of(model))
+    norm, mlp = (f"{names.blocks}.{layer}.{name}" for name in (names.norm, names.mlp))
+    d_model = model.config.get_text_config().hidden_size
+    return Site(
+        layer, d_model, model.get_submodule(norm), model.get_submodule(mlp), None, norm, mlp
+    )
+
+
+def _lens_site(model: Model, layer: int) -> Site:
+    require_layer(layer, model.cfg.n_layers, name_of(model))
+    block = model.blocks[layer]
+    if isinstance(model, TransformerBridge):
+        early_hook, y_hook = "ln1.hook_in", bridge_hooks(layer, model_type_of(model))[1]
+        mlp = getattr(block, y_hook.split(".")[2])
+    else:
+        early_hook, y_hook, mlp = "ln1.hook_scale", residual_write_hook(layer), block.mlp
+    x_point = getattr(mlp, "hook_in", None)
+    early_hook = f"blocks.{layer}.{early_hook}"
+    return Site(layer, model.cfg.d_model, block.ln2, mlp, x_point, early_hook, y_hook)
+
+
+def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | None) -> Site:
+    """A site that is not ours, such as Gemma Scope's, taken at its word."""
+    if hugging_face_model(model) is not None:
+        raise ValueError(f"A Hugging Face model has no hooks {x_name} and {y_name}.")
+    site = _lens_site(model, layer)
+    if layer_named(x_name) is not None:
+        _require_unprocessed(model, site)
+    hooks = model.hook_dict
+    for name in (x_name, y_name):
+        if name not in hooks:
+            raise ValueError(f"{name_of(model)} has no hook {name}.")
+    return replace(site, x_point=hooks[x_name], y_hook=hooks[y_name].name)
+
+
+@torch.no_grad()
+def _require_unprocessed(model: Model, site: Site) -> None:
+    """Judge by the weights: TransformerLens's flags say what was asked for, not what was done."""
+    norm: Any = site.norm
+    if not isinstance(model, TransformerBridge):
+        folded = str(model.cfg.normalization_type).endswith("Pre")
+    elif model._weights_processed:
+        # Qwen3.5 and Gemma store the gain less one.
+        folded = bool((norm.weight == 1).all() or (norm.weight == 0).all())
+    else:
+        return
+    if folded:
+        raise ValueError("The model's norm gains are folded away, which changes the MLP's input.")
+    mlp: Any = site.mlp
+    rows = mlp.W_out[:64].float()
+    # Centred rows sum to rounding noise, and other rows to about their norm.
+    if rows.sum(1).norm() < 0.05 * rows.norm():
+        raise ValueError("The model's writing weights are centred, which changes the MLP's output.")

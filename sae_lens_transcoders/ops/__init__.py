@@ -1,0 +1,1 @@
+"""Sparse maths. Imports torch and Triton only."""

@@ -1,0 +1,58 @@
+"""The three products of a sparse (tokens, features) matrix, none of which makes it dense."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Where a sparse matrix has entries, in row order. Values are kept apart, as (entries,)."""
+
+    rows: Tensor
+    columns: Tensor
+    shape: tuple[int, int]
+
+    @cached_property
+    def row_starts(self) -> Tensor:
+        """(n_rows + 1,): row i owns the entries from `row_starts[i]` to `row_starts[i + 1]`."""
+        # Unlike `bincount`, `searchsorted` does not wait for the device.
+        bounds = torch.arange(self.shape[0] + 1, device=self.rows.device)
+        return torch.searchsorted(self.rows, bounds)
+
+    @cached_property
+    def transposed(self) -> tuple["Pattern", Tensor]:
+        """The pattern of the transpose, and the order that takes values to it."""
+        columns, order = self.columns.int().sort(stable=True)
+        return Pattern(columns.long(), self.rows[order], self.shape[::-1]), order
+
+    def times(self, values: Tensor, dense: Tensor) -> Tensor:
+        """S @ dense, for dense (n_columns, d)."""
+        return F.embedding_bag(
+            self.columns,
+            dense.detach(),  # or torch takes its slow path, to prepare a backward pass
+            self.row_starts,
+            mode="sum",
+            per_sample_weights=values.detach().to(dense.dtype),
+            include_last_offset=True,
+        )
+
+    def transposed_times(self, values: Tensor, dense: Tensor) -> Tensor:
+        """S.T @ dense, for dense (n_rows, d)."""
+        pattern, order = self.transposed
+        return pattern.times(values[order], dense.contiguous())
+
+    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+        """The entries of left @ right.T, for left (n_rows, d) and right (n_columns, d)."""
+        if not len(self.columns):
+            return right.new_zeros(0)
+        return torch.ops.aten._embedding_bag_per_sample_weights_backward(
+            left.to(right.dtype).contiguous(), right, self.columns, self.row_starts, self.rows, 0
+        )
+
+    def column_sums(self, values: Tensor) -> Tensor:
+        """(n_columns,)"""
+        return values.new_zeros(self.shape[1]).index_add(0, self.columns, values)

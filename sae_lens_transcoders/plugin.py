@@ -1,0 +1,180 @@
+"""The one door into SAELens: nothing else in this package changes anything of theirs.
+
+Registries take our releases, loaders and classes. Two things have no registry, and get a seam that
+acts on our own objects alone: the training runner, and `add_sae`. `tests/test_plugin.py` holds what
+each seam needs SAELens to keep.
+"""
+
+import functools
+import gc
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import sae_lens
+from sae_lens import llm_sae_training_runner
+from sae_lens.loading import pretrained_sae_loaders as loaders
+from sae_lens.loading.pretrained_saes_directory import (
+    PretrainedSAELookup,
+    get_pretrained_saes_directory,
+)
+
+from sae_lens_transcoders import transcoder
+from sae_lens_transcoders.analysis.hooks import LastListener
+from sae_lens_transcoders.formats import release
+from sae_lens_transcoders.formats.catalog import catalog
+from sae_lens_transcoders.formats.metadata import is_ours
+from sae_lens_transcoders.models.sites import Site, site_of
+from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
+from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
+
+
+@functools.cache
+def attach() -> None:
+    _register_releases()
+    for inference_class, config in transcoder.CLASSES.items():
+        sae_lens.register_sae_class(config.architecture(), inference_class, config)
+    for config in CONFIGS:
+        sae_lens.register_sae_training_class(config.architecture(), _RunnerOnly, config)
+    _redirect_runner()
+    _redirect_command_line()
+    _wrap_add_sae(sae_lens.SAETransformerBridge)
+    if "HookedSAETransformer" in sae_lens.__all__:
+        _wrap_add_sae(sae_lens.HookedSAETransformer)
+
+
+def _register_releases() -> None:
+    loaders.NAMED_PRETRAINED_SAE_LOADERS["mi4toolcalling"] = release.load_from_hub
+    loaders.NAMED_PRETRAINED_SAE_CONFIG_GETTERS["mi4toolcalling"] = release.config_from_hub
+    with _without_garbage_collection():
+        directory = get_pretrained_saes_directory()
+    for name, group in groupby(catalog(), key=lambda entry: entry.release):
+        entries = list(group)
+        directory[name] = PretrainedSAELookup(
+            release=name,
+            repo_id=entries[0].repo_id,
+            model=entries[0].model,
+            conversion_func=entries[0].conversion_func,
+            saes_map={e.id: e.path for e in entries},
+            # SAELens's defaults, 1.0 and 0.0, would pass for measurements.
+            expected_var_explained={e.id: e.variance_explained or math.nan for e in entries},
+            expected_l0={e.id: e.l0 or math.nan for e in entries},
+            neuronpedia_id=dict.fromkeys(e.id for e in entries),
+            norm_scaling_factor={},
+            config_overrides=entries[0].config_overrides,
+        )
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Collections take most of the time that SAELens needs to parse its list of releases."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class _RunnerOnly(sae_lens.TrainingSAE):
+    """The registry wants a class, but SAELens's trainers have no y to give a transcoder."""
+
+    def __new__(cls, *_: Any, **__: Any) -> "_RunnerOnly":
+        raise TypeError(
+            "Train a transcoder with LanguageModelSAETrainingRunner; for several, set `layers`."
+        )
+
+
+def _is_our_run(cfg: Any) -> bool:
+    return isinstance(getattr(cfg, "sae", None), TrainingTranscoderConfig)
+
+
+def _redirect_runner() -> None:
+    """`LanguageModelSAETrainingRunner(cfg)` returns our runner if `cfg` is for a transcoder."""
+    runner = sae_lens.LanguageModelSAETrainingRunner
+
+    @functools.wraps(runner.__init__)
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if not _is_our_run(args[0] if args else kwargs.get("cfg")):
+            return object.__new__(cls)
+        if cls.__module__ != runner.__module__:
+            raise TypeError(
+                f"{cls.__name__}'s methods would not be called for a transcoder. Subclass "
+                "sae_lens_transcoders.TranscoderTrainingRunner instead."
+            )
+        return TranscoderTrainingRunner(*args, **kwargs)
+
+    runner.__new__ = staticmethod(new)
+
+
+def _redirect_command_line() -> None:
+    """`python -m` defines the runner afresh, but looks it up only after parsing the flags."""
+    config = sae_lens.LanguageModelSAERunnerConfig
+    post_init = config.__post_init__
+
+    @functools.wraps(post_init)
+    def post_init_and_redirect(self: Any) -> None:
+        post_init(self)
+        main: Any = sys.modules["__main__"]
+        started_as = getattr(getattr(main, "__spec__", None), "name", None)
+        if _is_our_run(self) and started_as == llm_sae_training_runner.__name__:
+            main.LanguageModelSAETrainingRunner = TranscoderTrainingRunner
+
+    config.__post_init__ = post_init_and_redirect
+
+
+def parse_training_flags(flags: Sequence[str]) -> Any:
+    """SAELens's own parser, so that our `train` takes exactly its flags."""
+    return llm_sae_training_runner._parse_cfg_args(flags)
+
+
+def _wrap_add_sae(model_class: Any) -> None:
+    """For our transcoders, `add_sae` checks the site, and bridges dtypes and devices."""
+    add_sae = model_class.add_sae
+
+    @functools.wraps(add_sae)
+    def add_sae_or_transcoder(model: Any, sae: Any, *args: Any, **kwargs: Any) -> None:
+        if not is_ours(sae):
+            return add_sae(model, sae, *args, **kwargs)
+        site, metadata = site_of(model, sae), sae.cfg.metadata
+        with _hook_names_for(model, metadata, site):
+            add_sae(model, sae, *args, **kwargs)
+        return _adapt(model._acts_to_saes[metadata.hook_name], site)
+
+    model_class.add_sae = add_sae_or_transcoder
+
+
+@contextmanager
+def _hook_names_for(model: Any, metadata: Any, site: Site) -> Iterator[None]:
+    """Make the metadata's names mean the site, where this model spells it another way."""
+    y_name = metadata.hook_name_out
+    if isinstance(model, sae_lens.SAETransformerBridge):
+        x_hook = site.y_hook.removesuffix("hook_out") + "hook_in"
+        names = {metadata.hook_name: x_hook, y_name: site.y_hook}
+        model.hook_aliases = model.hook_aliases | {a: b for a, b in names.items() if a != b}
+    else:
+        metadata.hook_name_out = site.y_hook
+    try:
+        yield
+    finally:
+        metadata.hook_name_out = y_name
+
+
+def _adapt(wrapper: Any, site: Site) -> None:
+    sae = wrapper.sae
+    listen = LastListener(site, lambda x: wrapper.capture_input(x.to(sae.device)))
+
+    def before(_: Any, args: Any) -> Any:
+        wrapper.like_y = args[0].new_empty(0)
+        return args[0].to(sae.device)
+
+    # In the place of SAELens's capture of x, so that `reset_saes` removes it.
+    capture = wrapper.input_capture_handle
+    capture.hook.remove()
+    capture.hook = site.x_point.register_forward_pre_hook(lambda *_: listen())  # type: ignore[union-attr]
+    wrapper.register_forward_pre_hook(before)
+    wrapper.register_forward_hook(lambda _, __, output: output.to(wrapper.like_y))

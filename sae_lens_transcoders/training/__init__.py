@@ -1,0 +1,1 @@
+"""Training: settings, activations, the step, the run and its checkpoints."""

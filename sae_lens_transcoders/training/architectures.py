@@ -1,0 +1,120 @@
+"""What sets the architectures apart in training: activation, penalty and saved form."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.select import Activation, BatchTopK, Threshold, TopK
+from sae_lens_transcoders.training.config import (
+    BatchTopKTrainingTranscoderConfig,
+    ReLUTrainingTranscoderConfig,
+    TrainingTranscoderConfig,
+)
+
+
+class Sparsity(nn.Module):
+    """How an architecture keeps its code sparse. Its buffers are part of a checkpoint."""
+
+    saved_as: str
+    """The prefix of its saved architecture's name."""
+    starting_l0: int
+
+    def activation(self) -> Activation:
+        raise NotImplementedError
+
+    def penalty(self, code: Code, W_dec: Tensor, y_spread: Tensor, step: int) -> Tensor | None:
+        """Summed over tokens."""
+        return None
+
+    def observe(self, code: Code, l0: Tensor, step: int) -> None:
+        """Learn what gradients do not teach."""
+
+    def saved_settings(self) -> dict[str, Any]:
+        return {}
+
+    def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
+        return {}
+
+
+class TopKSparsity(Sparsity):
+    def __init__(self, k: int, signed: bool) -> None:
+        super().__init__()
+        self.k = self.starting_l0 = k
+        self.signed = signed
+        self.saved_as = "signed_topk_" if signed else "topk_"
+
+    def activation(self) -> Activation:
+        return TopK(self.k, self.signed)
+
+    def saved_settings(self) -> dict[str, Any]:
+        return {"k": self.k}
+
+
+class BatchTopKSparsity(Sparsity):
+    """Outside training, a running mean of each batch's smallest kept value is the threshold."""
+
+    saved_as = "jumprelu_"
+    threshold: Tensor
+
+    def __init__(self, k: int) -> None:
+        super().__init__()
+        self.k = self.starting_l0 = k
+        self.register_buffer("threshold", torch.zeros(()))
+
+    def activation(self) -> Activation:
+        return BatchTopK(self.k) if self.training else Threshold(self.threshold)
+
+    def observe(self, code: Code, l0: Tensor, step: int) -> None:
+        if len(code.values):
+            # The threshold drifts fast early on, so the mean looks back over 2% of the steps.
+            self.threshold.lerp_(code.values.min(), max(0.01, 1 / (1 + step / 50)))
+
+    def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
+        return {"threshold": self.threshold.expand(d_sae)}
+
+
+class PenalisedSparsity(Sparsity):
+    """ReLU. With a target L0, a proportional-integral controller scales the penalty's weight."""
+
+    saved_as = ""
+    TANH_STEEPNESS = 8.0
+    error: Tensor
+    summed_error: Tensor
+
+    def __init__(self, cfg: ReLUTrainingTranscoderConfig) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.starting_l0 = math.ceil(cfg.target_l0 or min(64, cfg.d_sae / 4))
+        self.register_buffer("error", torch.zeros(()))
+        self.register_buffer("summed_error", torch.zeros(()))
+
+    def activation(self) -> Activation:
+        return Threshold()
+
+    def coefficient(self, step: int) -> Tensor:
+        warmed_up = min(1.0, (step + 1) / max(1, self.cfg.l1_warm_up_steps or 0))
+        return self.cfg.l1_coefficient * warmed_up * (self.error + self.summed_error).exp()
+
+    def penalty(self, code: Code, W_dec: Tensor, y_spread: Tensor, step: int) -> Tensor:
+        strengths = code.scaled(W_dec.norm(dim=1) / y_spread)
+        if self.cfg.penalty == "tanh":
+            strengths = (self.TANH_STEEPNESS * strengths).tanh() / self.TANH_STEEPNESS
+        return self.coefficient(step) * strengths.sum()
+
+    def observe(self, code: Code, l0: Tensor, step: int) -> None:
+        if self.cfg.target_l0 is not None and step >= (self.cfg.l1_warm_up_steps or 0):
+            self.error.copy_((l0 / self.cfg.target_l0).log().clamp(-1, 1))
+            self.summed_error.add_(self.error, alpha=0.05).clamp_(-10, 10)
+
+
+def sparsity_for(cfg: TrainingTranscoderConfig) -> Sparsity:
+    """`cfg` must have no setting left at None."""
+    settings: Any = cfg
+    if isinstance(cfg, ReLUTrainingTranscoderConfig):
+        return PenalisedSparsity(cfg)
+    if isinstance(cfg, BatchTopKTrainingTranscoderConfig):
+        return BatchTopKSparsity(settings.k)
+    return TopKSparsity(settings.k, settings.signed)

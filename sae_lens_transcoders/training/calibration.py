@@ -1,0 +1,149 @@
+"""Set a transcoder's starting point, and the size of its steps, from the first tokens of the run.
+
+By default each feature starts as one real token: it looks for that token's input and writes that
+token's output. Step sizes are relative to the weights that result, so that one learning rate suits
+any model, layer and width.
+"""
+
+import torch
+import torch.nn.functional as F
+from sae_lens import Transcoder
+from torch import Tensor
+
+from sae_lens_transcoders.ops.code import encode
+from sae_lens_transcoders.ops.select import TopK
+from sae_lens_transcoders.training.architectures import PenalisedSparsity
+from sae_lens_transcoders.training.module import TrainingTranscoder
+
+WHITENING_POWER = 0.4
+"""0.5 would whiten fully, and give directions of pure noise the same weight as any other."""
+STEP_GAINS = {"W_enc": 600.0, "b_enc": 600.0, "W_dec": 1500.0, "b_dec": 30.0, "W_skip": 30.0}
+FINE_TUNING_GAIN = 0.1
+
+
+class Calibration:
+    """Takes batches until it `has_enough`, and is finished on one more."""
+
+    def __init__(
+        self, module: TrainingTranscoder, n_tokens: int, seed: int, start: Transcoder | None
+    ) -> None:
+        self._module, self._start = module, start
+        self._generator = torch.Generator().manual_seed(seed)
+        self._draws_features = module.whitening is not None
+        self._wanted = max(n_tokens, module.cfg.d_sae if self._draws_features else 0)
+        self._n = 0
+        d = module.cfg.d_in
+        self._sums = {name: torch.zeros(d, dtype=torch.float64) for name in ("x", "y", "y2")}
+        self._products = {name: torch.zeros(d, d, dtype=torch.float64) for name in ("xx", "xy")}
+
+    @property
+    def has_enough(self) -> bool:
+        return self._n >= self._wanted
+
+    @torch.no_grad()
+    def add(self, x: Tensor, y: Tensor) -> None:
+        module = self._module
+        x, y = x.to(module.W_enc), y.to(module.W_enc)
+        if not (x.isfinite().all() and y.isfinite().all()):
+            raise FloatingPointError("The model's activations are not finite. Is it in float16?")
+        if not self._n:  # sums around a rough mean lose no digits to the true one
+            self._origin = x.mean(0), y.mean(0)
+        dx, dy = x - self._origin[0], y - self._origin[1]
+        for name, value in {"x": dx, "y": dy, "y2": dy.square()}.items():
+            self._sums[name] += value.sum(0).cpu()
+        if self._draws_features:
+            self._products["xx"] += (dx.T @ dx).cpu()
+            if module.W_skip is not None:
+                self._products["xy"] += (dx.T @ dy).cpu()
+            for rows, drawn in ((module.W_enc, x), (module.W_dec, y)):
+                free = rows[self._n :][: len(drawn)]
+                free.copy_(drawn[: len(free)])
+        self._n += len(x)
+
+    @torch.no_grad()
+    def finish(self, x: Tensor, y: Tensor) -> None:
+        module = self._module
+        dx, dy, y2 = (total / self._n for total in self._sums.values())
+        module.y_spread.copy_((y2 - dy.square()).sum().sqrt())
+        if not module.y_spread > 0:
+            raise ValueError("The MLP's output is the same on all calibration tokens.")
+        if self._start is not None or module.cfg.init != "none":
+            module.x_mean.copy_(self._origin[0].cpu() + dx)
+            module.b_dec.copy_(self._origin[1].cpu() + dy)
+        if self._start is not None:
+            _adopt(module, self._start)
+        elif self._draws_features:
+            self._whiten_and_draw(dx, dy)
+        else:
+            module.W_enc.copy_(F.normalize(self._noise(module.W_enc), dim=1))
+        u = module.standardise(x)
+        if self._start is None and self._draws_features:
+            _fit_scales(module, u[:1024], y[:1024].to(u))
+        _set_step_sizes(module, u, 1.0 if self._start is None else FINE_TUNING_GAIN)
+
+    def _whiten_and_draw(self, dx: Tensor, dy: Tensor) -> None:
+        module = self._module
+        assert module.whitening is not None
+        device = module.W_enc.device if module.W_enc.is_cuda else "cpu"  # MPS has no float64
+        covariance = (self._products["xx"] / self._n - dx.outer(dx)).to(device)
+        variances, directions = torch.linalg.eigh(covariance)
+        damped = variances.clamp_min(0) + 0.01 * variances.mean()
+        gains = damped**-WHITENING_POWER
+        gains /= (variances * gains.square()).mean().sqrt()
+        module.whitening.copy_(directions * gains @ directions.T)
+        if module.W_skip is not None:  # ridge regression of y on u
+            cross = (self._products["xy"] / self._n - dx.outer(dy)).to(device)
+            module.W_skip.copy_(cross.T @ (directions / (damped * gains) @ directions.T))
+        for W_enc, W_dec in zip(module.W_enc.split(4096), module.W_dec.split(4096), strict=True):
+            u = module.standardise(W_enc)
+            W_dec -= module.linear_part(u)
+            # The noise tells apart features that were drawn from equal tokens.
+            W_enc.copy_(F.normalize(u + 0.1 * self._noise(u), dim=1))
+
+    def _noise(self, like: Tensor) -> Tensor:
+        return torch.randn(like.shape, generator=self._generator).to(like)
+
+
+def _adopt(module: TrainingTranscoder, start: Transcoder) -> None:
+    """Take over a transcoder's weights, with its biases moved to suit the centred input."""
+    module.W_enc.copy_(start.W_enc.T)
+    module.W_dec.copy_(start.W_dec)
+    module.b_enc.copy_(start.b_enc).addmv_(module.W_enc, module.x_mean)
+    module.b_dec.copy_(start.b_dec)
+    if module.W_skip is not None and hasattr(start, "W_skip"):
+        module.b_dec.addmv_(module.W_skip.copy_(start.W_skip), module.x_mean)
+    for name, buffer in module.sparsity.named_buffers():
+        if name == "threshold":
+            buffer.copy_(start.threshold[0])
+
+
+def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
+    """Start ReLU sparse, and scale the decoder by least squares."""
+    k = module.sparsity.starting_l0
+    code = encode(u, module.W_enc, module.b_enc, TopK(k))
+    if isinstance(module.sparsity, PenalisedSparsity):
+        module.b_enc.sub_(code.values.view(-1, k).amin(1).median())
+        code = encode(u, module.W_enc, module.b_enc, module.sparsity.activation())
+    written, wanted = code.decode(module.W_dec), y - module.linear_part(u)
+    # The floor keeps the features alive where the fit finds them of no use yet.
+    scale = (written * wanted).sum() / written.square().sum()
+    module.W_dec.mul_(scale.maximum(0.1 * wanted.norm() / written.norm()).nan_to_num(0, 0, 0))
+
+
+def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
+    d = module.cfg.d_in
+    y_size = float(module.y_spread) / d**0.5
+    z_size = _size(module.W_enc) * _size(u) * d**0.5
+    sizes = {
+        "W_enc": _size(module.W_enc),
+        "b_enc": z_size,
+        "W_dec": _size(module.W_dec) or y_size / (8 * z_size * module.sparsity.starting_l0),
+        "b_dec": y_size,
+        "W_skip": y_size / (_size(u) * d**0.5),
+    }
+    module.step_sizes = {name: gain * STEP_GAINS[name] * sizes[name] for name in module.step_sizes}
+
+
+def _size(tensor: Tensor) -> float:
+    """The root mean square."""
+    return float(tensor.norm(dim=-1).square().mean().sqrt()) / tensor.shape[-1] ** 0.5

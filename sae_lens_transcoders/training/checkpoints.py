@@ -1,0 +1,101 @@
+"""The state of a run on disk: a tree of plain values in JSON, whose tensors are in safetensors."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from sae_lens_transcoders.files import PARTIAL
+from sae_lens_transcoders.training.plan import Plan
+
+FORMAT_VERSION = 1
+STATE, TENSORS = "training_state.json", "training_state.safetensors"
+
+_RUN_SETTINGS = (
+    *("context_size", "prepend_bos", "seqpos_slice", "exclude_special_tokens"),
+    *("use_chat_formatting", "disable_concat_sequences", "sequence_separator_token"),
+    *("use_cached_activations", "n_sequences_in_buffer", "activations_mixing_fraction"),
+    *("train_batch_size_tokens", "seed", "adam_beta1", "adam_beta2"),
+)
+_TRANSCODER_SETTINGS = (
+    *("d_in", "d_sae", "k", "signed", "skip_connection", "init", "outlier_factor"),
+    *("penalty", "target_l0"),
+)
+
+
+def identity(plan: Plan) -> dict[str, Any]:
+    """The settings that a resumed run must share with its checkpoint.
+
+    Length and learning rate may change, to extend or rescue a run. So may the paths of the data,
+    which is recognised by its content.
+    """
+    sae = plan.configs[plan.layers[0]]
+    settings = {
+        "architecture": sae.architecture(),
+        "model_name": Path(plan.model_name).name,
+        "layers": plan.layers,
+        "shares": plan.shares,
+        "fine_tuning": plan.starts[plan.layers[0]] is not None,
+        **{name: getattr(plan.cfg, name) for name in _RUN_SETTINGS},
+        **{name: getattr(sae, name, None) for name in _TRANSCODER_SETTINGS},
+    }
+    return json.loads(json.dumps(settings))
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Tensor) -> dict[str, str]:
+        name = str(len(tensors))
+        tensors[name] = tensor.contiguous()
+        return {"__tensor__": name}
+
+    text = json.dumps({"format_version": FORMAT_VERSION, **state}, default=set_aside)
+    (folder / STATE).write_text(text)
+    save_file(tensors, folder / TENSORS)
+
+
+def read_state(folder: Path) -> dict[str, Any]:
+    try:
+        tensors = load_file(folder / TENSORS)
+    except SafetensorError as error:
+        raise ValueError(f"{folder / TENSORS} is damaged: {error}") from None
+    return _read_json(
+        folder, lambda node: tensors[node["__tensor__"]] if "__tensor__" in node else node
+    )
+
+
+def find_checkpoint(path: Path, plan: Plan) -> Path:
+    """`path` if it is a checkpoint, or else the latest below it that has this run's settings."""
+    files = [file for file in path.rglob(STATE) if PARTIAL not in str(file)]
+    if not files:
+        raise ValueError(f"There is no checkpoint of a transcoder run in {path}.")
+    ours, differences = identity(plan), []
+    for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
+        theirs = _read_json(file.parent)["identity"]
+        changed = [f"{k} was {v}, now {ours.get(k)}" for k, v in theirs.items() if v != ours.get(k)]
+        if not changed:
+            return file.parent
+        differences.append(f"{file.parent} has other settings: {'; '.join(changed)}.")
+    raise ValueError(differences[0])
+
+
+def discard(checkpoint: Path) -> None:
+    """Renamed first, so that a half-deleted checkpoint is never taken for a whole one."""
+    if checkpoint.exists():
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(f"{PARTIAL}{checkpoint.name}")))
+
+
+def _read_json(folder: Path, object_hook: Any = None) -> dict[str, Any]:
+    try:
+        state = json.loads((folder / STATE).read_bytes(), object_hook=object_hook)
+        version = state["format_version"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{folder / STATE} is damaged: {error!r}") from None
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{folder} has format {version}: upgrade sae_lens_transcoders to read it.")
+    return state

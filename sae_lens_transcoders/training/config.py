@@ -1,0 +1,153 @@
+"""The settings of a transcoder run. SAELens's command line makes a flag of each field."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sae_lens import TrainingSAEConfig
+from sae_lens.config import json_dict
+from simple_parsing import field as flag
+from simple_parsing import list_field
+
+from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR
+
+
+@dataclass(kw_only=True)
+class TrainingTranscoderConfig(TrainingSAEConfig):
+    """What all transcoder architectures share.
+
+    Args:
+        d_in: Taken from the model.
+        d_sae: The number of features; 0 means 16 for each channel of the model. Fine-tuning keeps
+            the number that it starts with.
+        layers: Train these layers from one pass of the model, in place of hook_name's one.
+        skip_connection: Add x W_skip^T to the output. Off unless fine-tuning one that has it.
+        init: "data" draws features from real tokens, whitens the input while training and
+            calibrates the biases. "biases" only sets b_dec = mean y and b_enc = -mean x W_enc^T.
+            "none" starts the biases at zero.
+        calibration_tokens: How many tokens the means and the whitening are measured on.
+        revive_dead_features: Restart features that have not fired for dead_feature_window steps.
+            On, except in fine-tuning, where it would give their numbers new meanings.
+        outlier_factor: Leave out tokens whose residual stream or MLP output is this many times the
+            median in norm (attention sinks). `inf` keeps them.
+        domain_dataset_path: Domain text or conversations to mix into dataset_path.
+        domain_fraction: The domain's share of the tokens that are trained on; by default 0.01.
+        sources: More corpora, each as JSON with `path`, `weight` (its share of the tokens) and
+            optionally `name`, `subset` and `split`. dataset_path takes what is left; without it,
+            the weights are relative.
+        eval_dataset_paths: Held-out data to evaluate on. Domain rows that repeat it are left out.
+        exclude_prompts_paths: Probe prompts or pairs. Domain rows that repeat them are left out.
+        checkpoint_every_minutes: Keep one recent checkpoint, renewed this often; 0 for none.
+    """
+
+    d_in: int = 0
+    d_sae: int = 0
+    layers: list[int] = list_field()
+    skip_connection: bool | None = None
+    init: Literal["data", "biases", "none"] = "data"
+    calibration_tokens: int = 16_384
+    revive_dead_features: bool | None = None
+    outlier_factor: float = OUTLIER_FACTOR
+
+    domain_dataset_path: str | None = None
+    domain_fraction: float | None = None
+    sources: list[Any] = flag(default_factory=list, type=json_dict, nargs="*")
+    eval_dataset_paths: list[str] = list_field()
+    exclude_prompts_paths: list[str] = list_field()
+    checkpoint_every_minutes: float = 15.0
+
+    # SAELens's settings for autoencoders, which a transcoder has no use for.
+    apply_b_dec_to_input: bool = False
+    decoder_init_norm: float | None = flag(default=None, cmd=False)
+
+    def __post_init__(self) -> None:
+        require(not self.apply_b_dec_to_input, "apply_b_dec_to_input does not fit a transcoder")
+        require(
+            self.normalize_activations == self.reshape_activations == "none",
+            "normalize_activations and reshape_activations must be 'none': see `init`",
+        )
+        require(self.init in ("data", "biases", "none"), "init must be data, biases or none")
+        require(self.d_sae >= 0, "d_sae must not be negative")
+        require(self.calibration_tokens >= 2, "calibration_tokens must be at least 2")
+        require(self.outlier_factor > 1, "outlier_factor must be above 1")
+        require(self.checkpoint_every_minutes >= 0, "checkpoint_every_minutes must not be negative")
+        for name in ("layers", "sources", "eval_dataset_paths", "exclude_prompts_paths"):
+            require(not isinstance(getattr(self, name), str | int | dict), f"{name} must be a list")
+        self.layers = sorted(set(self.layers))
+
+    def get_training_architecture_details(self) -> dict[str, Any]:
+        # SAELens would look for an inference class of the same name, and BatchTopK has none.
+        return {}
+
+
+@dataclass(kw_only=True)
+class ReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
+    """A ReLU transcoder with a sparsity penalty.
+
+    Args:
+        penalty: "l1" penalises s = activation x decoder norm / the spread of y. "tanh" penalises
+            tanh(8 s) / 8, which shrinks strong activations less.
+        l1_coefficient: The weight of either penalty, beside the share of variance left unexplained.
+        l1_warm_up_steps: Steps over which the weight rises from zero; by default 5% of the run.
+        target_l0: Keep tuning the weight, so that this many features fire on a token.
+    """
+
+    penalty: Literal["l1", "tanh"] = "l1"
+    l1_coefficient: float = 0.1
+    l1_warm_up_steps: int | None = None
+    target_l0: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.penalty in ("l1", "tanh"), "penalty must be l1 or tanh")
+        require(self.l1_coefficient > 0, "l1_coefficient must be positive")
+        require((self.l1_warm_up_steps or 0) >= 0, "l1_warm_up_steps must not be negative")
+        require(self.target_l0 is None or self.target_l0 > 0, "target_l0 must be positive")
+
+    @classmethod
+    def architecture(cls) -> str:
+        return "transcoder"
+
+
+@dataclass(kw_only=True)
+class TopKTrainingTranscoderConfig(TrainingTranscoderConfig):
+    """A transcoder that keeps each token's k largest pre-activations.
+
+    Args:
+        k: By default 100, as in SAELens, or that of the transcoder being fine-tuned.
+        signed: Keep negative values among the k. Off unless fine-tuning one that does. The result
+            needs this plugin to load.
+    """
+
+    k: int | None = None
+    signed: bool | None = None
+
+    @classmethod
+    def architecture(cls) -> str:
+        return "topk_transcoder"
+
+
+@dataclass(kw_only=True)
+class BatchTopKTrainingTranscoderConfig(TrainingTranscoderConfig):
+    """A transcoder that keeps a batch's largest activations. It is saved as JumpReLU.
+
+    Args:
+        k: The mean number for a token. By default 100, or that of the transcoder being fine-tuned.
+    """
+
+    k: int | None = None
+
+    @classmethod
+    def architecture(cls) -> str:
+        return "batchtopk_transcoder"
+
+
+CONFIGS = (
+    ReLUTrainingTranscoderConfig,
+    TopKTrainingTranscoderConfig,
+    BatchTopKTrainingTranscoderConfig,
+)
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ValueError(f"{complaint}.")

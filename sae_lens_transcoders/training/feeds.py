@@ -1,0 +1,162 @@
+"""Endless supplies of MLP inputs: from a corpus through the model, or from an activation cache."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import datasets
+import torch
+from torch import Tensor
+
+from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout, in_batches
+from sae_lens_transcoders.data.held_out import HeldOutPrompts
+from sae_lens_transcoders.data.rows import Source
+from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
+from sae_lens_transcoders.models.running import mlp_inputs
+from sae_lens_transcoders.models.sites import Model, Site
+
+
+class Tokens(NamedTuple):
+    x: Tensor
+    """(tokens, layers, d)"""
+    residual_norm: Tensor
+    """(tokens, layers)"""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
+        return cls(
+            *(torch.cat([t.to(device) for t in field]) for field in zip(*parts, strict=True))
+        )
+
+    def at(self, index: slice | Tensor) -> "Tokens":
+        return Tokens(self.x[index], self.residual_norm[index])
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.repeats = self.rows_left_out = self._tokens_in_pass = 0
+        self.left_out: Counter[str] = Counter()
+
+    def read(self, n_tokens: int) -> list[Tokens]:
+        """At least `n_tokens`, in whole contexts."""
+        raise NotImplementedError
+
+    def _start_again(self, name: object) -> None:
+        if not self._tokens_in_pass:
+            reason = (
+                f": all {n} of its rows repeat held-out prompts"
+                if (n := self.rows_left_out)
+                else ""
+            )
+            raise ValueError(f"{name} has no tokens to train on{reason}.")
+        self.repeats, self._tokens_in_pass = self.repeats + 1, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "repeats": self.repeats,
+            "rows_left_out": self.rows_left_out,
+            "tokens_in_pass": self._tokens_in_pass,
+            "left_out": dict(self.left_out),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.repeats, self.rows_left_out = state["repeats"], state["rows_left_out"]
+        self._tokens_in_pass, self.left_out = state["tokens_in_pass"], Counter(state["left_out"])
+
+
+class CorpusFeed(Feed):
+    def __init__(
+        self,
+        source: Source,
+        layout: Layout,
+        held_out: HeldOutPrompts | None,
+        model: Model,
+        sites: Sequence[Site],
+        tokens_per_pass: int,
+    ) -> None:
+        super().__init__()
+        self._source, self._layout, self._held_out = source, layout, held_out
+        self._model, self._sites, self._tokens_per_pass = model, sites, tokens_per_pass
+        self._stream = ContextStream(source, layout, held_out)
+
+    def read(self, n_tokens: int) -> list[Tokens]:
+        parts = []
+        for batch in in_batches(self.contexts(n_tokens), self._tokens_per_pass):
+            layers = mlp_inputs(self._model, self._sites, batch.tokens)
+            device = layers[0].x.device
+            fields = ([t[batch.counted].to(device) for t in f] for f in zip(*layers, strict=True))
+            parts.append(Tokens(*(torch.stack(field, dim=1) for field in fields)))
+        return parts
+
+    def contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:
+        """Contexts and their counted tokens. This needs no model."""
+        contexts = []
+        while n_tokens > 0:
+            context = next(self._stream, None)
+            self.rows_left_out = max(self.rows_left_out, self._stream.rows_left_out)
+            if context is None:
+                self._start_again(self._source)
+                self._stream = ContextStream(self._source, self._layout, self._held_out)
+                continue
+            counted = self._layout.counted(context, self.left_out)
+            if n_counted := int(counted.sum()):
+                contexts.append((context, counted))
+                self._tokens_in_pass += n_counted
+                n_tokens -= n_counted
+        return contexts
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"stream": self._stream.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._stream.load_state_dict(state["stream"])
+
+
+class CacheFeed(Feed):
+    """Reads what SAELens's `CacheActivationsRunner` wrote at an MLP's input."""
+
+    def __init__(
+        self, path: str, layout: Layout, layers: Sequence[int], d_model: int, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self._path, self._layout, self._dtype = path, layout, dtype
+        self._rows = datasets.load_from_disk(path).with_format("numpy")
+        self._columns = [self._column(layer, d_model) for layer in layers]
+        self._next_row = 0
+
+    def _column(self, layer: int, d_model: int) -> str:
+        names = self._rows.column_names
+        name = next((name for name in names if layer_named(name) == layer), None)
+        if name is None:
+            raise ValueError(
+                f"{self._path} holds {names}, not the MLP input of layer {layer}. "
+                f"Cache it with hook_name={bridge_hooks(layer)[0]!r}."
+            )
+        if (width := self._rows.features[name].shape[-1]) != d_model:
+            raise ValueError(f"{self._path} has width {width}, but the model has width {d_model}.")
+        return name
+
+    def read(self, n_tokens: int) -> list[Tokens]:
+        parts = []
+        while n_tokens > 0:
+            if self._next_row == len(self._rows):
+                self._start_again(self._path)
+                self._next_row = 0
+            row = self._rows[self._next_row]
+            self._next_row += 1
+            x = torch.stack([torch.tensor(row[name]) for name in self._columns], dim=1)
+            ids = row["token_ids"].tolist() if "token_ids" in row else [-1] * len(x)
+            x = x[self._layout.counted(Context(ids), self.left_out)].to(self._dtype)
+            # A cache has no residual stream, so its attention sinks show in y alone.
+            parts.append(Tokens(x, torch.ones(x.shape[:2])))
+            self._tokens_in_pass += len(x)
+            n_tokens -= len(x)
+        return parts
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"next_row": self._next_row}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._next_row = state["next_row"]

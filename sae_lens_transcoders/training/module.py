@@ -1,0 +1,92 @@
+"""A transcoder in the coordinates in which it trains.
+
+The encoder reads u = (x - x_mean) M, where M partly whitens x. That makes the problem well
+conditioned, and `export` folds it back, so that saved weights read the plain x.
+"""
+
+from typing import Any
+
+import torch
+from sae_lens import Transcoder
+from sae_lens.util import str_to_dtype
+from torch import Tensor, nn
+
+from sae_lens_transcoders.formats.loading import assemble
+from sae_lens_transcoders.formats.metadata import config_dict
+from sae_lens_transcoders.ops.code import Code, encode
+from sae_lens_transcoders.training.architectures import sparsity_for
+from sae_lens_transcoders.training.config import TrainingTranscoderConfig
+
+
+class TrainingTranscoder(nn.Module):
+    """Always float32, whatever it is saved as. `W_enc` is (d_sae, d): a feature is a row."""
+
+    x_mean: Tensor
+    whitening: Tensor | None
+    y_spread: Tensor
+    """The root of y's variance, summed over channels: the unit of the loss."""
+
+    def __init__(self, cfg: TrainingTranscoderConfig, whiten: bool, device: str = "cpu") -> None:
+        super().__init__()
+        self.cfg = cfg
+        d, d_sae = cfg.d_in, cfg.d_sae
+        with torch.device(device):
+            self.W_enc = nn.Parameter(torch.zeros(d_sae, d))
+            self.b_enc = nn.Parameter(torch.zeros(d_sae))
+            self.W_dec = nn.Parameter(torch.zeros(d_sae, d))
+            self.b_dec = nn.Parameter(torch.zeros(d))
+            self.W_skip = nn.Parameter(torch.zeros(d, d)) if cfg.skip_connection else None
+            self.sparsity = sparsity_for(cfg)
+            self.register_buffer("x_mean", torch.zeros(d))
+            self.register_buffer("whitening", torch.eye(d) if whiten else None)
+            self.register_buffer("y_spread", torch.ones(()))
+        self.step_sizes = dict.fromkeys(dict(self.named_parameters()), 1.0)
+        """What the learning rate is multiplied by, for each parameter."""
+
+    def standardise(self, x: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
+        """u (tokens, d)"""
+        u = x.to(self.x_mean) - self.x_mean
+        return u if self.whitening is None else _product(u, self.whitening, product_dtype)
+
+    def forward(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> tuple[Tensor, Code]:
+        code = encode(u, self.W_enc, self.b_enc, self.sparsity.activation(), product_dtype)
+        return code.decode(self.W_dec) + self.linear_part(u, product_dtype), code
+
+    def linear_part(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
+        if self.W_skip is None:
+            return self.b_dec
+        return self.b_dec + _product(u, self.W_skip.T, product_dtype)
+
+    @torch.no_grad()
+    def export(self, metadata: dict[str, Any], device: str | None = None) -> Transcoder:
+        """A copy that reads the plain x, as SAELens's own class wherever it has one."""
+        dtype, device = str_to_dtype(self.cfg.dtype), device or str(self.W_dec.device)
+        weights = self.sparsity.saved_weights(self.cfg.d_sae)
+        W_enc, shift = self._fold(self.W_enc, dtype)
+        weights |= {"W_enc": W_enc.T, "b_enc": self.b_enc - shift}
+        weights |= {"W_dec": self.W_dec, "b_dec": self.b_dec}
+        if self.W_skip is not None:
+            W_skip, shift = self._fold(self.W_skip, dtype)
+            weights |= {"W_skip": W_skip, "b_dec": self.b_dec - shift}
+        config = config_dict(
+            f"{self.sparsity.saved_as}{'skip_' if self.cfg.skip_connection else ''}transcoder",
+            self.cfg.d_in,
+            self.cfg.d_sae,
+            **self.sparsity.saved_settings(),
+            dtype=self.cfg.dtype,
+            device=device,
+            metadata=metadata,
+        )
+        for name, weight in weights.items():
+            weights[name] = torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight)
+        return assemble(config, weights)
+
+    def _fold(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Rows that read x instead of u, and what they then give for the mean of x."""
+        folded = (rows if self.whitening is None else rows @ self.whitening.T).to(dtype)
+        # From the rounded rows, so that the bias makes up for their error along the mean.
+        return folded, torch.cat([part.float() @ self.x_mean for part in folded.split(8192)])
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    return (a.to(dtype) @ b.to(dtype)).float()

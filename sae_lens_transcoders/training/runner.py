@@ -1,0 +1,241 @@
+"""A whole run. SAELens's `LanguageModelSAETrainingRunner` gives way to it for our configs."""
+
+import logging
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from sae_lens import LanguageModelSAERunnerConfig, Transcoder
+from sae_lens.training._interruption import InterruptedException
+from tqdm.auto import tqdm
+
+from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
+from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.files import staged
+from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.loading import load_model
+from sae_lens_transcoders.models.running import without_dropout
+from sae_lens_transcoders.models.sites import Model
+from sae_lens_transcoders.training import checkpoints, results, tracking
+from sae_lens_transcoders.training.calibration import Calibration
+from sae_lens_transcoders.training.corpora import GENERAL
+from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.plan import Plan
+from sae_lens_transcoders.training.store import Store
+from sae_lens_transcoders.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+_STEPS_BETWEEN_CHECKS = 10
+
+
+class TranscoderTrainingRunner:
+    """Takes the arguments of SAELens's runner. `override_sae` is a transcoder to fine-tune."""
+
+    def __init__(
+        self,
+        cfg: LanguageModelSAERunnerConfig[Any],
+        override_dataset: Data | None = None,
+        override_model: Model | None = None,
+        override_sae: Transcoder | None = None,
+    ) -> None:
+        self.cfg = cfg
+        self.plan = plan = Plan(cfg, override_dataset, override_model, override_sae)
+        results.check_destinations(plan)
+        resume = cfg.resume_from_checkpoint
+        self._resume_from = checkpoints.find_checkpoint(Path(resume), plan) if resume else None
+        self.model = self._load_model() if override_model is None else override_model
+        self.store = Store(plan, self.model)
+        self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
+        self._rolling_checkpoint: Path | None = None
+
+    def run(self) -> Transcoder | dict[str, Transcoder]:
+        """Train and save. Returns the transcoder, or with `layers`, each under `blocks.N.mlp`."""
+        with without_dropout(self.model), torch.enable_grad(), tracking.tracked(self.plan):
+            if self._resume_from is None:
+                self.calibrate()
+            else:
+                self._resume(self._resume_from)
+            self._train()
+            if self.cfg.save_final_checkpoint:
+                self.save_checkpoint("final_")
+            trained = {layer: self.export(layer) for layer in self.plan.layers}
+            if self.cfg.output_path is not None:
+                self._save_result(Path(self.cfg.output_path), trained)
+        if self.cfg.sae.layers:
+            return {site_id(layer): transcoder for layer, transcoder in trained.items()}
+        return trained[self.plan.layers[0]]
+
+    @property
+    def n_steps(self) -> int:
+        return self.trainers[self.plan.layers[0]].n_steps
+
+    def export(self, layer: int, device: str | None = None) -> Transcoder:
+        """A layer's transcoder as it now stands."""
+        self.trainers[layer].require_finite(weights_too=True)
+        return self.trainers[layer].module.export(self.plan.metadata(layer), device)
+
+    def calibrate(self) -> None:
+        """From a store of its own, so that training still starts at the first token."""
+        n_tokens = min(self.cfg.sae.calibration_tokens, self.cfg.training_tokens)
+        waiting = {
+            layer: Calibration(trainer.module, n_tokens, self.cfg.seed, self.plan.starts[layer])
+            for layer, trainer in self.trainers.items()
+        }
+        store = Store(self.plan, self.model)
+        with tqdm(desc="Calibrating", unit="batch") as bar:
+            while waiting:
+                for layer, x, y in store.next_batch():
+                    if layer in waiting and waiting[layer].has_enough:
+                        waiting.pop(layer).finish(x, y)
+                    elif layer in waiting:
+                        waiting[layer].add(x, y)
+                bar.update()
+
+    def save_checkpoint(self, prefix: str = "") -> Path:
+        """A folder that resumes the run, and that also loads as the transcoder so far."""
+        name = f"{prefix}{self.n_steps * self.cfg.train_batch_size_tokens}"
+        path = results.free_name(Path(str(self.cfg.checkpoint_path), name))
+        with staged(path) as stage:
+            for layer in self.plan.layers:
+                self._write_layer(stage, layer, self.export(layer, "cpu"))
+            state = {
+                "identity": checkpoints.identity(self.plan),
+                "store": self.store.state_dict(),
+                "trainers": {str(n): trainer.state_dict() for n, trainer in self.trainers.items()},
+            }
+            checkpoints.write_state(stage, state)
+        if self._rolling_checkpoint is not None:
+            checkpoints.discard(self._rolling_checkpoint)
+        self._rolling_checkpoint, self._last_saved = None, time.monotonic()
+        return path
+
+    def _load_model(self) -> Model:
+        """The plain model, which gives the same activations as any other class, and faster."""
+        name, options = self.plan.model_name, self.plan.loading_options
+        model = load_model(
+            name, self.cfg.llm_device, model_class_name="AutoModelForCausalLM", **options
+        )
+        model.tokenizer = self.plan.layout.tokenizer
+        return model
+
+    def _trainer(self, layer: int) -> Trainer:
+        sae = self.plan.configs[layer]
+        whiten = sae.init == "data" and self.plan.starts[layer] is None
+        module = TrainingTranscoder(sae, whiten, self.cfg.device)
+        return Trainer(module, self.cfg.to_sae_trainer_config())
+
+    def _resume(self, checkpoint: Path) -> None:
+        state = checkpoints.read_state(checkpoint)
+        self.store.load_state_dict(state["store"])
+        for layer, trainer in self.trainers.items():
+            trainer.load_state_dict(state["trainers"][str(layer)])
+        tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
+
+    def _train(self) -> None:
+        size, self._last_saved = self.cfg.train_batch_size_tokens, time.monotonic()
+        total, done = self.plan.n_steps * size, self.n_steps * size
+        with (
+            _stop_requests() as stop,
+            tqdm(desc="Training", total=total, initial=done, unit="token", unit_scale=True) as bar,
+        ):
+            while self.n_steps < self.plan.n_steps:
+                for layer, x, y in self.store.next_batch():
+                    self.trainers[layer].step(x, y)
+                if self.n_steps % _STEPS_BETWEEN_CHECKS == 0:
+                    bar.set_postfix(self._checked_progress(), refresh=False)
+                for layer, trainer in self.trainers.items():
+                    tracking.log_step(self.plan, layer, trainer, self.store.report, self._evaluate)
+                bar.update(size)
+                self._checkpoint_if_due()
+                if stop.is_set():
+                    self._stop()
+
+    def _checked_progress(self) -> dict[str, float]:
+        for trainer in self.trainers.values():
+            trainer.require_finite()
+        metrics = trainer.metrics()
+        return {"explained": metrics["metrics/explained_variance"], "l0": metrics["metrics/l0"]}
+
+    def _checkpoint_if_due(self) -> None:
+        if self.cfg.checkpoint_path is None or self.n_steps == self.plan.n_steps:
+            return
+        parts, total = self.cfg.n_checkpoints + 1, self.plan.n_steps
+        minutes = self.cfg.sae.checkpoint_every_minutes
+        if self.n_steps * parts // total > (self.n_steps - 1) * parts // total:
+            self.save_checkpoint()
+        elif minutes and time.monotonic() - self._last_saved > 60 * minutes:
+            self._rolling_checkpoint = self.save_checkpoint()
+
+    def _stop(self) -> None:
+        if self.cfg.checkpoint_path is None:
+            raise InterruptedException("Stopped. There is no checkpoint_path to save to.")
+        path = self.save_checkpoint()
+        raise InterruptedException(f"Stopped. To go on, add --resume_from_checkpoint {path}")
+
+    def _evaluate(self, layer: int, transcoder: Transcoder | None = None) -> dict[str, Evaluation]:
+        """On the held-out data, or without any, on the start of the training data."""
+        cfg = self.cfg
+        sources = {path: Source(path) for path in cfg.sae.eval_dataset_paths} or {
+            name: source
+            for name, source in self.plan.sources.items()
+            if not (name == GENERAL and cfg.use_cached_activations)
+        }
+        prompts = cfg.eval_batch_size_prompts or cfg.store_batch_size_prompts
+        transcoder = self.export(layer) if transcoder is None else transcoder
+        return {
+            name: evaluate(
+                self.model,
+                transcoder,
+                source,
+                max_tokens=cfg.n_eval_batches * prompts * cfg.context_size,
+                outlier_factor=cfg.sae.outlier_factor,
+            )
+            for name, source in sources.items()
+        }
+
+    def _write_layer(self, root: Path, layer: int, transcoder: Transcoder) -> None:
+        trainer = self.trainers[layer]
+        training = {key.partition("/")[2]: value for key, value in trainer.metrics().items()}
+        metrics = {"steps": trainer.n_steps, **self.store.report(layer), "last_step": training}
+        folder = results.layer_folder(root, self.plan, layer)
+        results.write_layer(folder, transcoder, trainer.firing_rates, metrics, self.cfg)
+
+    def _save_result(self, output: Path, trained: dict[int, Transcoder]) -> None:
+        if results.is_taken(output, self.plan):
+            taken, output = output, results.free_name(output.absolute())
+            logger.warning("Another result has appeared in %s, so ours goes to %s.", taken, output)
+        with staged(output) as stage:
+            for layer, transcoder in trained.items():
+                self._write_layer(stage, layer, transcoder)
+        tqdm.write(results.summary(output, self.store.report(self.plan.layers[0])), file=sys.stderr)
+        # Only now, so that a fault in the held-out data cannot cost the weights.
+        for layer, transcoder in trained.items() if self.cfg.sae.eval_dataset_paths else ():
+            folder = results.layer_folder(output, self.plan, layer)
+            results.add_evaluations(folder, self._evaluate(layer, transcoder).values())
+        tracking.log_result(self.plan, output)
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """SIGINT or SIGTERM asks for a stop after the step. A second one stops at once."""
+    requested = threading.Event()
+
+    def request(*_: Any) -> None:
+        if requested.is_set():
+            raise KeyboardInterrupt
+        requested.set()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.signal(number, request) for number in signals}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,140 @@
+"""Shuffled training batches in which each source has its exact share.
+
+Only x is stored, and y = mlp(x) is computed when a batch is served. Which tokens make up a batch
+does not depend on the layers being trained, so each layer sees what it would see alone.
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sae_lens_transcoders.data.mixing import quotas
+from sae_lens_transcoders.models.sites import Model, Site, mlp_site
+from sae_lens_transcoders.ops.statistics import outliers
+from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
+from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed, Tokens
+from sae_lens_transcoders.training.plan import Plan
+
+
+class Pool:
+    """One source's shuffle buffer."""
+
+    def __init__(self, feed: Feed, capacity: int, mixing: float, seed: str, device: str) -> None:
+        self.feed, self.n_served = feed, 0
+        self._capacity, self._mixing, self._seed, self._device = capacity, mixing, seed, device
+        self._held: Tokens | None = None
+
+    def take(self, n_tokens: int) -> Tokens:
+        wanted = n_tokens + int(self._mixing * self._capacity)
+        if self._held is None or len(self._held.x) < wanted:
+            self._held = self._filled(max(wanted, self._capacity))
+        taken, self._held = self._held.at(slice(n_tokens)), self._held.at(slice(n_tokens, None))
+        self.n_served += n_tokens
+        return taken
+
+    def _filled(self, size: int) -> Tokens:
+        parts = [] if self._held is None else [self._held]
+        parts += self.feed.read(size - sum(len(part.x) for part in parts))
+        held = Tokens.joined(parts, self._device)
+        if not self._mixing:
+            return held
+        # Seeded by its place in the run, so that there is no generator state to save.
+        seed = zlib.crc32(f"{self._seed}/{self.n_served}".encode())
+        return held.at(torch.randperm(len(held.x), generator=torch.Generator().manual_seed(seed)))
+
+    def state_dict(self) -> dict[str, Any]:
+        held = self._held and self._held._asdict()
+        return {"feed": self.feed.state_dict(), "n_served": self.n_served, "held": held}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.feed.load_state_dict(state["feed"])
+        self.n_served = state["n_served"]
+        self._held = state["held"] and Tokens.joined([Tokens(**state["held"])], self._device)
+
+
+class Store:
+    def __init__(self, plan: Plan, model: Model) -> None:
+        self._plan, self._cfg = plan, plan.cfg
+        self._sites = [mlp_site(model, layer) for layer in plan.layers]
+        self._pools = {
+            name: Pool(
+                self._feed(name, model),
+                math.ceil(share * self._cfg.tokens_per_buffer),
+                self._cfg.activations_mixing_fraction,
+                f"{self._cfg.seed}/{name}",
+                self._cfg.act_store_device,
+            )
+            for name, share in plan.shares.items()
+        }
+        self._outliers = {layer: Counter[str]() for layer in plan.layers}
+
+    def _feed(self, name: str, model: Model) -> Feed:
+        cfg, plan, site = self._cfg, self._plan, self._sites[0]
+        if name == GENERAL and cfg.use_cached_activations:
+            dtype = next(site.mlp.parameters()).dtype
+            return CacheFeed(
+                cfg.cached_activations_path, plan.layout, plan.layers, site.d_model, dtype
+            )
+        tokens_per_pass = cfg.store_batch_size_prompts * cfg.context_size
+        source, held_out = plan.sources[name], plan.held_out_from(name)
+        return CorpusFeed(source, plan.layout, held_out, model, self._sites, tokens_per_pass)
+
+    def next_batch(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """(layer, x, y) for each layer in turn, without that layer's attention sinks."""
+        served = {name: pool.n_served for name, pool in self._pools.items()}
+        counts = +Counter(quotas(self._plan.shares, served, self._cfg.train_batch_size_tokens))
+        with self._model_precision():
+            parts = [self._pools[name].take(count) for name, count in counts.items()]
+        batch = Tokens.joined(parts, self._cfg.act_store_device)
+        for i, site in enumerate(self._sites):
+            yield site.layer, *self._pair(site, batch.x[:, i], batch.residual_norm[:, i], counts)
+
+    @torch.no_grad()
+    def _pair(
+        self, site: Site, x: Tensor, residual_norm: Tensor, counts: dict[str, int]
+    ) -> tuple[Tensor, Tensor]:
+        x = x.to(next(site.mlp.parameters()).device).contiguous()
+        with self._model_precision():
+            y = site.mlp(x[None])[0]
+        sinks = outliers(residual_norm, y, self._cfg.sae.outlier_factor).cpu()
+        if not sinks.any():
+            return x, y
+        for name, part in zip(counts, sinks.split(list(counts.values())), strict=True):
+            self._outliers[site.layer][name] += int(part.sum())
+        return x[~sinks], y[~sinks]
+
+    def _model_precision(self) -> torch.autocast:
+        device = next(self._sites[0].mlp.parameters()).device
+        return torch.autocast(device.type, torch.bfloat16, enabled=self._cfg.autocast_lm)
+
+    def report(self, layer: int) -> dict[str, Any]:
+        """What one layer has been trained on. Reading runs ahead of that by up to one buffer."""
+        pools, sinks = self._pools.items(), self._outliers[layer]
+        tokens = {name: pool.n_served - sinks[name] for name, pool in pools}
+        left_out = sum((pool.feed.left_out for _, pool in pools), Counter(outlier=sinks.total()))
+        return {
+            "tokens_by_source": {GENERAL: 0, DOMAIN: 0} | tokens,
+            "share_by_source": {
+                name: n / max(1, sum(tokens.values())) for name, n in tokens.items()
+            },
+            "repeats_by_source": {name: pool.feed.repeats for name, pool in pools},
+            "rows_left_out_by_source": {name: pool.feed.rows_left_out for name, pool in pools},
+            "tokens_left_out": dict.fromkeys(("first_position", "bos", "padding", "outlier"), 0)
+            | left_out,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "pools": {name: pool.state_dict() for name, pool in self._pools.items()},
+            "outliers": {str(layer): dict(counts) for layer, counts in self._outliers.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, pool in self._pools.items():
+            pool.load_state_dict(state["pools"][name])
+        self._outliers = {int(layer): Counter(n) for layer, n in state["outliers"].items()}

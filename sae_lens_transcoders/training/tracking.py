@@ -1,0 +1,70 @@
+"""Weights & Biases logging, under SAELens's names and settings."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import wandb
+from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, SPARSITY_FILENAME
+
+from sae_lens_transcoders.analysis.evaluation import Evaluation
+from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.training.plan import Plan
+from sae_lens_transcoders.training.results import layer_folder, public_settings
+from sae_lens_transcoders.training.trainer import Trainer
+
+
+@contextmanager
+def tracked(plan: Plan) -> Iterator[None]:
+    logger = plan.cfg.logger
+    if not logger.log_to_wandb:
+        yield
+        return
+    with wandb.init(
+        project=logger.wandb_project,
+        entity=logger.wandb_entity,
+        name=logger.run_name,
+        id=logger.wandb_id,
+        config=public_settings(plan.cfg),
+    ):
+        yield
+
+
+def log_step(
+    plan: Plan,
+    layer: int,
+    trainer: Trainer,
+    report: Callable[[int], dict[str, Any]],
+    evaluate: Callable[[int], dict[str, Evaluation]],
+) -> None:
+    """Log whatever is due after the trainer's last step."""
+    cfg, step = plan.cfg, trainer.n_steps
+    if not cfg.logger.log_to_wandb:
+        return
+    entries: dict[str, Any] = {}
+    if step % cfg.logger.wandb_log_frequency == 0 or step == plan.n_steps:
+        entries |= trainer.metrics()
+        entries["details/n_training_samples"] = step * cfg.train_batch_size_tokens
+        entries |= {f"tokens/{name}": n for name, n in report(layer)["tokens_by_source"].items()}
+    if step % cfg.feature_sampling_window == 0 or step == plan.n_steps:
+        log_rates = (trainer.firing_rates + 1e-10).log10()
+        entries["metrics/mean_log10_feature_sparsity"] = float(log_rates.mean())
+        entries["plots/feature_density_line_chart"] = wandb.Histogram(log_rates.tolist())
+    if step % trainer.cfg.n_steps_between_evals == 0:
+        for name, result in evaluate(layer).items():
+            figures = result.to_dict().items()
+            entries |= {f"eval/{name}/{k}": v for k, v in figures if isinstance(v, int | float)}
+    if entries:
+        prefix = f"{site_id(layer)}/" if cfg.sae.layers else ""
+        wandb.log({prefix + key: value for key, value in entries.items()}, step=step - 1)
+
+
+def log_result(plan: Plan, output: Path) -> None:
+    logger = plan.cfg.logger
+    for layer in plan.layers if logger.log_to_wandb else ():
+        artifact = wandb.Artifact(f"transcoder_{site_id(layer)}", type="model")
+        weights = [SAE_WEIGHTS_FILENAME] if logger.log_weights_to_wandb else []
+        for name in (SAE_CFG_FILENAME, SPARSITY_FILENAME, *weights):
+            artifact.add_file(str(layer_folder(output, plan, layer) / name))
+        wandb.log_artifact(artifact, aliases=["final_model"])

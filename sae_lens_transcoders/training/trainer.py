@@ -1,0 +1,187 @@
+"""The training step of one transcoder."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from sae_lens.config import SAETrainerConfig
+from sae_lens.training.optim import get_lr_scheduler
+from torch import Tensor
+
+from sae_lens_transcoders.ops.statistics import Reconstruction
+from sae_lens_transcoders.training.architectures import PenalisedSparsity
+from sae_lens_transcoders.training.module import TrainingTranscoder
+
+SETTLING_STEPS = 32
+"""Step sizes shrink as 1 / sqrt(1 + step / this), so that one rate suits short and long runs."""
+REVIVAL_INTERVAL = 50
+
+
+class LearningRate:
+    """SAELens's schedule as a function of the step, so that a checkpoint need not hold it."""
+
+    def __init__(self, cfg: SAETrainerConfig) -> None:
+        self._stand_in = torch.optim.SGD([torch.zeros(1)], lr=cfg.lr)
+        self._stand_in.step()
+        self._schedule = get_lr_scheduler(
+            cfg.lr_scheduler_name,
+            self._stand_in,
+            training_steps=max(1, cfg.total_training_steps),
+            lr=cfg.lr,
+            warm_up_steps=cfg.lr_warm_up_steps,
+            decay_steps=cfg.lr_decay_steps,
+            lr_end=cfg.lr / 10 if cfg.lr_end is None else cfg.lr_end,
+            num_cycles=cfg.n_restart_cycles,
+        )
+
+    def at(self, step: int) -> float:
+        """Steps must not go back."""
+        while self._schedule.last_epoch < step:
+            self._schedule.step()
+        return self._stand_in.param_groups[0]["lr"]
+
+
+class Trainer:
+    """Adam on the share of y's variance that is left unexplained, plus any sparsity penalty."""
+
+    def __init__(self, module: TrainingTranscoder, cfg: SAETrainerConfig) -> None:
+        self.module, self.cfg = module, cfg
+        self.n_steps = self.n_revived = 0
+        self.optimizer = torch.optim.Adam(
+            [{"params": [weight], "name": name} for name, weight in module.named_parameters()],
+            betas=(cfg.adam_beta1, cfg.adam_beta2),
+            eps=1e-15,  # a rare feature's gradient is far below the usual 1e-8
+            fused=True,
+        )
+        self._learning_rate = LearningRate(cfg)
+        self._product_dtype = torch.bfloat16 if cfg.autocast else torch.float32
+        counter = torch.zeros(module.cfg.d_sae, dtype=torch.long, device=module.W_enc.device)
+        self._idle_steps = counter
+        # Counts and tokens of the current sampling window and the one before it.
+        self._firing_counts = counter.repeat(2, 1)
+        self._window_tokens = [0, 0]
+        self._summed_loss = torch.zeros((), device=counter.device)
+        self._last: dict[str, Tensor] = {}
+
+    def step(self, x: Tensor, y: Tensor) -> None:
+        """One update on x and y (tokens, d)."""
+        module = self.module
+        u, y = module.standardise(x, self._product_dtype), y.to(module.b_dec)
+        prediction, code = module(u, self._product_dtype)
+        losses = {"mse_loss": F.mse_loss(prediction, y, reduction="sum") / module.y_spread**2}
+        penalty = module.sparsity.penalty(code, module.W_dec, module.y_spread, self.n_steps)
+        if penalty is not None:
+            losses["l1_loss"] = penalty
+        loss = torch.stack(list(losses.values())).sum() / len(x)
+        loss.backward()
+        self._update()
+        with torch.no_grad():
+            counts = code.firing_counts()
+            l0 = counts.sum() / len(x)
+            module.sparsity.observe(code, l0, self.n_steps)
+            self._count(counts, len(x))
+            self._summed_loss += loss
+            self._last = {f"losses/{name}": value / len(x) for name, value in losses.items()}
+            self._last |= {"losses/overall_loss": loss.detach(), "metrics/l0": l0}
+            self._last_batch = y, prediction.detach()
+            self.n_steps += 1
+            interval = max(1, min(REVIVAL_INTERVAL, self.cfg.dead_feature_window))
+            if module.cfg.revive_dead_features and self.n_steps % interval == 0:
+                self._revive(u, y - prediction)
+
+    def _update(self) -> None:
+        rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * self.module.step_sizes[group["name"]]
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def _count(self, counts: Tensor, n_tokens: int) -> None:
+        if self.n_steps % self.cfg.feature_sampling_window == 0:
+            self._firing_counts[1] = self._firing_counts[0]
+            self._firing_counts[0] = 0
+            self._window_tokens = [0, self._window_tokens[0]]
+        self._firing_counts[0] += counts
+        self._window_tokens[0] += n_tokens
+        self._idle_steps.add_(1).masked_fill_(counts > 0, 0)
+
+    def _revive(self, u: Tensor, error: Tensor) -> None:
+        """Aim each dead feature at one of the tokens that are explained worst, and at its error."""
+        module, is_dead = self.module, self.dead_features
+        dead = is_dead.nonzero()[: len(u) // 4, 0]
+        if not len(dead):
+            return
+        living = ~is_dead if not is_dead.all() else is_dead
+        tokens = error.norm(dim=1).topk(len(dead)).indices
+        rows = F.normalize(u[tokens], dim=1) * module.W_enc.norm(dim=1)[living].median()
+        reach = (rows * u[tokens]).sum(1).clamp_min(1e-12)
+        bias = module.b_enc[living].median().maximum(-reach / 2)
+        module.W_enc[dead], module.b_enc[dead] = rows, bias
+        module.W_dec[dead] = 0.25 * error[tokens] / (reach + bias)[:, None]
+        for weight in (module.W_enc, module.b_enc, module.W_dec):
+            state = self.optimizer.state[weight]
+            state["exp_avg"][dead] = 0
+            # Not zero, with which Adam's first steps would be many times the usual size.
+            state["exp_avg_sq"][dead] = state["exp_avg_sq"].mean(0)
+        self._idle_steps[dead] = 0
+        self.n_revived += len(dead)
+
+    @property
+    def dead_features(self) -> Tensor:
+        """(d_sae,): silent for `dead_feature_window` steps, or so far in a shorter run."""
+        return self._idle_steps >= max(1, min(self.cfg.dead_feature_window, self.n_steps))
+
+    @property
+    def firing_rates(self) -> Tensor:
+        """(d_sae,): over the last one to two `feature_sampling_window`s."""
+        return self._firing_counts.sum(0).cpu() / max(1, sum(self._window_tokens))
+
+    def require_finite(self, weights_too: bool = False) -> None:
+        """Waits for the device, so it is not called in every step."""
+        weights = self.module.parameters() if weights_too else ()
+        if not all(value.detach().sum().isfinite() for value in (self._summed_loss, *weights)):
+            raise FloatingPointError(
+                f"The loss or a weight is not finite by step {self.n_steps}. Either the learning "
+                "rate is too high, or the model's activations overflow."
+            )
+
+    def metrics(self) -> dict[str, float]:
+        """Of the last step, before its update, under the names that SAELens logs."""
+        metrics = {name: float(value) for name, value in self._last.items()}
+        if self._last:
+            fit = Reconstruction()
+            fit.add(*self._last_batch)
+            metrics["metrics/explained_variance"] = fit.variance_explained
+            metrics["metrics/explained_variance_release"] = fit.variance_explained_release
+            metrics["details/current_learning_rate"] = self._learning_rate.at(self.n_steps - 1)
+        if isinstance(sparsity := self.module.sparsity, PenalisedSparsity):
+            metrics["details/l1_coefficient"] = float(sparsity.coefficient(self.n_steps))
+        return metrics | {
+            "sparsity/dead_features": int(self.dead_features.sum()),
+            "sparsity/revived_features": self.n_revived,
+            "sparsity/mean_passes_since_fired": float(self._idle_steps.float().mean()),
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.module.state_dict(),
+            "step_sizes": self.module.step_sizes,
+            "adam": {n: dict(self.optimizer.state[w]) for n, w in self.module.named_parameters()},
+            "n_steps": self.n_steps,
+            "n_revived": self.n_revived,
+            "idle_steps": self._idle_steps,
+            "firing_counts": self._firing_counts,
+            "window_tokens": self._window_tokens,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state["weights"])
+        self.module.step_sizes = state["step_sizes"]
+        for name, weight in self.module.named_parameters():
+            moments = state["adam"][name].items()
+            self.optimizer.state[weight] = {k: v.to(weight.device, copy=True) for k, v in moments}
+        self.n_steps, self.n_revived = state["n_steps"], state["n_revived"]
+        self._idle_steps.copy_(state["idle_steps"])
+        self._firing_counts.copy_(state["firing_counts"])
+        self._window_tokens = state["window_tokens"]

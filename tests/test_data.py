@@ -1,0 +1,206 @@
+import json
+import tracemalloc
+from collections import Counter, deque
+from pathlib import Path
+
+import datasets
+import pytest
+import tiny
+from corpus import conversation, conversations, prose, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sae_lens_transcoders.data import documents
+from sae_lens_transcoders.data.contexts import ContextStream, Layout
+from sae_lens_transcoders.data.held_out import HeldOutPrompts
+from sae_lens_transcoders.data.mixing import quotas
+from sae_lens_transcoders.data.rows import Row, Source
+
+TOKENIZER = tiny.tokenizer()
+LAYOUT = Layout(TOKENIZER, 16, 512, prepend_bos=True, separator=tiny.BOS)
+TEXTS = ["Première ligne", "and a second one, which is longer than a context"]
+ROWS = [{"text": text} for text in TEXTS]
+
+
+def contexts(data, layout=LAYOUT):
+    return list(ContextStream(Source(data), layout))
+
+
+def rendered(row):
+    return TOKENIZER.apply_chat_template(row["messages"], tools=row["tools"], tokenize=False)
+
+
+def as_saved_on_windows(lines):
+    return ("\ufeff" + "\r\n\r\n".join(lines) + "\r\n  \r\n").encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.jsonl", lambda path: write_jsonl(path, ROWS)),
+        ("a [1].JSONL", lambda path: write_jsonl(path, [{"Text": text} for text in TEXTS])),
+        ("a.jsonl", lambda path: path.write_bytes(as_saved_on_windows(map(json.dumps, ROWS)))),
+        ("a.txt", lambda path: path.write_bytes(as_saved_on_windows(TEXTS))),
+        (
+            "a.json",
+            lambda path: path.write_bytes(as_saved_on_windows([json.dumps(ROWS, indent=2)])),
+        ),
+        ("a.json", lambda path: datasets.Dataset.from_list(ROWS).to_json(path)),
+        ("a.parquet", lambda path: datasets.Dataset.from_list(ROWS).to_parquet(path)),
+        ("saved", lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path)),
+        ("repo", lambda path: path.mkdir() or write_jsonl(path / "train.jsonl", ROWS)),
+    ],
+)
+def test_every_file_type_gives_the_same_contexts(name, write):
+    write(Path(name))
+    assert contexts(name) == contexts(TEXTS)
+
+
+def test_a_hub_data_set_is_streamed(monkeypatch):
+    calls, table = [], datasets.Dataset.from_list(ROWS).to_iterable_dataset()
+    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: calls.append((a, k)) or table)
+    assert contexts("some/corpus") == contexts(TEXTS)
+    assert calls == [(("some/corpus", None), {"split": "train", "streaming": True})]
+
+
+@given(st.lists(st.text("abc ", max_size=40), max_size=8), st.integers(2, 20), st.booleans())
+def test_packing_loses_and_invents_nothing(texts, size, prepend_bos):
+    packed = contexts(texts, Layout(TOKENIZER, size, 512, prepend_bos, tiny.BOS))
+    tokens = [token for context in packed for token in context.tokens]
+    assert TOKENIZER.decode(tokens, skip_special_tokens=True) == "".join(texts)
+    assert all(len(context.tokens) == size for context in packed[:-1])
+    assert not prepend_bos or all(context.tokens[0] == tiny.BOS for context in packed)
+
+
+def test_a_conversation_stays_whole_and_alone():
+    row = conversation("Where is it?")
+    packed = contexts(["some prose", row, "more prose"])
+    (chat,) = [context for context in packed if context.is_conversation]
+    assert TOKENIZER.decode(chat.tokens) == rendered(row)
+    assert "<|call|>look at=1" in rendered(row)
+    assert [c for c in packed if not c.is_conversation] == contexts(["some prose", "more prose"])
+    left_out = Counter()
+    assert LAYOUT.counted(chat, left_out)[1:].all()
+    assert +left_out == {"first_position": 1}
+
+
+def test_a_conversation_that_awaits_its_answer_ends_where_that_starts():
+    (context,) = contexts([{"messages": [{"role": "User", "content": "Hi"}]}])
+    assert TOKENIZER.decode(context.tokens).endswith("Hi<|end|>\n<|turn|>assistant\n")
+
+
+def test_arguments_and_tools_may_be_json_strings_and_no_keys_are_merged():
+    rows = [conversation("One", {"a": 1}), conversation("Two", {"b": "x"})]
+    rows[1]["tools"] = [{"name": "other", "strict": True}]
+    expected = contexts(rows)
+    datasets.Dataset.from_list(rows).to_parquet("chats.parquet")
+    assert contexts("chats.parquet") == contexts(write_jsonl(Path("a.jsonl"), rows)) == expected
+    for row in rows:
+        function = row["messages"][2]["tool_calls"][0]["function"]
+        function["arguments"], row["tools"] = map(json.dumps, (function["arguments"], row["tools"]))
+        row["messages"][2]["content"] = None
+    assert contexts(rows) == expected
+
+
+def test_token_ids_are_cut_but_not_packed():
+    rows = [{"input_ids": list(range(20))}, {"tokens": [9, 1, 2], "attention_mask": [0, 1, 1]}]
+    assert [c.tokens for c in contexts(rows)] == [list(range(16)), [16, 17, 18, 19], [1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"text": "cut', "not valid JSON"),
+        ("[" * 100_000, "not valid JSON"),
+        ("7", "not an object"),
+        ('{"body": "x"}', "needs a `text` string"),
+        ('{"text": 5}', "its text is 5"),
+        ('{"text": "\\ud83d"}', "surrogates"),
+        (json.dumps({"text": "x" * 1001}), "over the limit"),
+        ('{"input_ids": [1, 999]}', "vocabulary"),
+        ('{"input_ids": [1.5]}', "not a list of integers"),
+        ('{"messages": [{"role": "robot", "content": "x"}]}', "role is 'robot'"),
+        (json.dumps(conversation("x", "{oops")), "`arguments` is not valid JSON"),
+        (json.dumps(conversation("x" * 600)), "the model reads only 512"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_malformed_row_is_named_by_file_and_line(line, cause, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_ROW_CHARACTERS", 1000)
+    Path("bad.jsonl").write_text('{"text": "fine"}\n\n' + line)
+    with pytest.raises(ValueError, match=rf"bad\.jsonl, line 3.*{cause}"):
+        contexts("bad.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", "é".encode("utf-16"), "not UTF-8"),
+        ("a.parquet", b"PAR1", "not a whole Parquet file"),
+        ("a.csv", b"text", "not one of"),
+    ],
+)
+def test_an_unreadable_file_is_named(name, content, cause):
+    Path(name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name} is {cause}"):
+        contexts(name)
+
+
+@given(st.integers(0, 30))
+def test_a_stream_goes_on_from_any_context(n_read):
+    source = Source([*prose(3), *conversations(2), *prose(2, seed=1)])
+    stream, resumed = ContextStream(source, LAYOUT), ContextStream(source, LAYOUT)
+    for _ in range(n_read):
+        next(stream, None)
+    resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
+    assert list(resumed) == list(stream)
+
+
+def test_a_corpus_ten_times_longer_needs_no_more_memory():
+    peaks = []
+    for n_rows in (1500, 1500, 15_000):  # the first run pays for imports
+        path = write_jsonl(Path(f"{n_rows}.jsonl"), [{"text": "word " * 400}] * n_rows)
+        tracemalloc.start()
+        deque(Source(path), maxlen=0)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.2 * peaks[1]
+
+
+@given(st.lists(st.floats(0.0005, 1), min_size=1, max_size=5), st.integers(2, 5000))
+def test_every_source_keeps_its_share_after_every_batch(weights, batch_size):
+    shares = {str(i): weight / sum(weights) for i, weight in enumerate(weights)}
+    served = Counter(dict.fromkeys(shares, 0))
+    for step in range(1, 40):
+        counts = quotas(shares, served, batch_size)
+        served.update(counts)
+        assert sum(counts.values()) == batch_size and min(counts.values()) >= 0
+        assert all(abs(served[n] - s * step * batch_size) < 1.5 for n, s in shares.items())
+
+
+PROBE = conversation("Save the list of all prime numbers below forty to a file.")
+FORMS = {
+    "messages": lambda row: row,
+    "rendered": lambda row: {"text": rendered(row)},
+    "ids": lambda row: {"input_ids": TOKENIZER(rendered(row))["input_ids"]},
+    "request": lambda row: {"text": row["messages"][1]["content"]},
+}
+
+
+@pytest.mark.parametrize("row_form", FORMS)
+@pytest.mark.parametrize("probe_form", [*FORMS, "pair"])
+def test_repeats_are_found_by_the_request_alone(probe_form, row_form):
+    probes = [PROBE, conversation("Why?")]
+    as_pair = lambda row: {"clean": "Unrelated", "corrupt": rendered(row)}  # noqa: E731
+    held_out = HeldOutPrompts(
+        [Source(list(map(FORMS.get(probe_form, as_pair), probes)))], TOKENIZER
+    )
+    for request, is_repeat in {
+        "save the LIST of all prime numbers below forty  to a file": True,
+        "Please! Save the list of all prime numbers below forty to a file. Thanks.": True,
+        "Why?": True,
+        "Save the list of all prime numbers below ninety to a file.": False,
+        "Why is the sky blue?": False,
+    }.items():
+        row = Row.of("here", FORMS[row_form](conversation(request)))
+        assert held_out.repeated_by(row) == is_repeat, request

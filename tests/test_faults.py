@@ -1,0 +1,176 @@
+"""Checkpoints, resuming, and what a run leaves behind when something goes wrong."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from corpus import prose, write_jsonl
+from sae_lens import SAE, LanguageModelSAETrainingRunner
+from test_training import ARCHITECTURES, metrics, train
+from truth import assert_same_weights, python
+
+import sae_lens_transcoders as slt
+from sae_lens_transcoders.cli.main import main
+from sae_lens_transcoders.training.trainer import Trainer
+
+# Dies for real once the second checkpoint's weights are on disk, and its state is not.
+DIE_IN_A_SAVE = """
+import os, signal, sys
+from sae_lens_transcoders.cli.main import main
+from sae_lens_transcoders.training import checkpoints
+save, calls = checkpoints.save_file, []
+def save_or_die(*args):
+    if calls:
+        os.kill(os.getpid(), signal.SIGKILL)
+    calls.append(save(*args))
+checkpoints.save_file = save_or_die
+main(sys.argv[1:])
+"""
+
+
+def whole_checkpoints():
+    found = Path("checkpoints").glob("*/[!.]*")
+    return sorted(found, key=lambda path: int(path.name.removeprefix("final_").split("-")[0]))
+
+
+@pytest.fixture
+def flags(model_folder, files):
+    return [
+        *("--architecture", "topk_transcoder", "--model_name", model_folder()),
+        *("--hook_name", "blocks.1.mlp", "--d_sae", "128", "--k", "4", "--log_to_wandb", "False"),
+        *("--dataset_path", files["prose"], "--domain_dataset_path", files["tools"]),
+        *("--training_tokens", "150000", "--train_batch_size_tokens", "256"),
+        *("--lr_scheduler_name", "cosineannealing", "--dead_feature_window", "3"),
+    ]
+
+
+def assert_resumes_to_the_unbroken_run(flags):
+    assert not Path("output").exists()
+    for checkpoint in whole_checkpoints():
+        assert SAE.load_from_disk(checkpoint)(torch.ones(32)).isfinite().all()
+    assert main(["train", *flags, "--resume_from_checkpoint", "checkpoints"]) == 0
+    assert main(["train", *flags, "--output_path", "unbroken"]) == 0
+    assert_same_weights(SAE.load_from_disk("output"), SAE.load_from_disk("unbroken"))
+    assert metrics() == metrics("unbroken")
+    assert metrics()["repeats_by_source"]["general"] > 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=str)
+def test_a_real_process_is_stopped_in_mid_run(number, flags):
+    command = [sys.executable, "-m", "sae_lens.llm_sae_training_runner", *flags]
+    with subprocess.Popen([*command, "--n_checkpoints", "9"], stderr=subprocess.PIPE) as process:
+        deadline = time.monotonic() + 120
+        while not whole_checkpoints() and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        process.send_signal(number)
+        message = process.communicate()[1].decode()
+    assert process.returncode != 0
+    if number != signal.SIGKILL:
+        assert f"--resume_from_checkpoint {whole_checkpoints()[-1]}" in message
+    assert_resumes_to_the_unbroken_run(flags)
+
+
+def test_a_real_process_is_killed_in_mid_save(flags):
+    rolling = ["--checkpoint_every_minutes", "0.002"]
+    done = python("-c", DIE_IN_A_SAVE, "train", *flags, *rolling, check=False)
+    assert done.returncode == -signal.SIGKILL
+    assert (
+        len(whole_checkpoints()) == len(list(Path("checkpoints").glob("*/.partial*/cfg.json"))) == 1
+    )
+    assert_resumes_to_the_unbroken_run(flags)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_every_architecture_resumes_exactly_on_many_layers(name, settings_for, monkeypatch):
+    config, options, _ = ARCHITECTURES[name]
+    sae = config(d_sae=256, layers=[0, 2], skip_connection=True, **options)
+    unbroken = train(settings_for(sae, n_checkpoints=2, lr_warm_up_steps=9, dead_feature_window=2))
+    first = whole_checkpoints()[0]
+    assert slt.load_transcoder(first, layer=2).cfg.d_sae == 256
+
+    steps, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *args: steps.append(step(*args)))
+    again = {"lr_warm_up_steps": 9, "dead_feature_window": 2, "output_path": None}
+    resumed = train(settings_for(sae, resume_from_checkpoint=str(first), **again))
+    assert len(steps) == 2 * 13
+    for key in unbroken:
+        assert_same_weights(resumed[key], unbroken[key])
+
+
+def test_a_finished_run_can_be_extended(settings_for):
+    train(settings_for(save_final_checkpoint=True, output_path=None))
+    longer = {"training_tokens": 7680, "output_path": None}
+    extended = train(
+        settings_for({"calibration_tokens": 5120}, resume_from_checkpoint="checkpoints", **longer)
+    )
+    assert_same_weights(extended, train(settings_for({"calibration_tokens": 5120}, **longer)))
+
+
+def test_only_the_latest_rolling_checkpoint_is_kept(settings_for):
+    train(settings_for({"checkpoint_every_minutes": 1e-9}, n_checkpoints=1))
+    assert [path.name for path in whole_checkpoints()] == ["2560", "4864"]
+
+
+def test_other_settings_or_data_do_not_resume(settings_for):
+    path = write_jsonl(Path("prose.jsonl"), prose(300))
+    train(settings_for(dataset_path=path, n_checkpoints=1, output_path=None))
+    with pytest.raises(ValueError, match="k was 8, now 9"):
+        train(settings_for({"k": 9}, resume_from_checkpoint="checkpoints"))
+    write_jsonl(Path(path), prose(300, seed=5))
+    with pytest.raises(ValueError, match=r"prose\.jsonl has changed"):
+        train(settings_for(dataset_path=path, resume_from_checkpoint="checkpoints"))
+    state = whole_checkpoints()[0] / "training_state.json"
+    state.write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(ValueError, match="format 2: upgrade"):
+        train(settings_for(resume_from_checkpoint="checkpoints"))
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(settings_for, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(
+        Trainer, "step", lambda t, x, y: step(t, x, y * (torch.nan if t.n_steps == 6 else 1))
+    )
+    with pytest.raises(FloatingPointError, match="not finite by step 7"):
+        train(settings_for({"checkpoint_every_minutes": 1e-9}))
+    (kept,) = whole_checkpoints()
+    assert kept.name == str(6 * 256) and not Path("output").exists()
+    assert SAE.load_from_disk(kept).W_dec.isfinite().all()
+
+
+def test_a_malformed_row_can_be_mended_and_the_run_resumed(settings_for):
+    rows, path = prose(300), Path("prose.jsonl")
+    write_jsonl(path, [*rows[:40], {"txt": "oops"}, *rows[41:]])
+    sae = {"calibration_tokens": 256}
+    with pytest.raises(ValueError, match=r"prose\.jsonl, line 41"):
+        train(settings_for(sae, dataset_path=str(path), n_checkpoints=3))
+    write_jsonl(path, rows)
+    resumed = train(settings_for(sae, dataset_path=str(path), resume_from_checkpoint="checkpoints"))
+    assert_same_weights(resumed, train(settings_for(sae, output_path=None)))
+
+
+def test_a_write_that_fails_keeps_the_last_good_checkpoint(settings_for):
+    runner = LanguageModelSAETrainingRunner(settings_for(n_checkpoints=1, output_path=None))
+    runner.run()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))  # the nearest to a full disk
+    try:
+        with pytest.raises(OSError, match=r"Could not write checkpoints/.*File too large"):
+            runner.save_checkpoint()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path.name for path in Path("checkpoints").glob("*/*")] == ["2560"]
+
+
+def test_a_result_that_appears_during_the_run_is_not_overwritten(settings_for):
+    late = LanguageModelSAETrainingRunner(settings_for({"k": 3}))
+    first = train(settings_for())
+    second = late.run()
+    assert_same_weights(SAE.load_from_disk("output"), first)
+    assert_same_weights(SAE.load_from_disk("output-1"), second)

@@ -1,0 +1,121 @@
+"""Each sparse path against its dense twin, on values and on every gradient."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sae_lens_transcoders.ops import select
+from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
+from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
+from sae_lens_transcoders.ops.statistics import Reconstruction, outliers
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+RULES = {
+    "topk": (TopK(7), SparseCode),
+    "signed": (TopK(7, signed=True), SparseCode),
+    "sparse relu": (Threshold(), SparseCode),
+    "dense relu": (Threshold(), DenseCode),
+    "jumprelu": (Threshold(0.3), SparseCode),
+    "batchtopk": (BatchTopK(2), SparseCode),
+    "batchtopk with too few positives": (BatchTopK(60), SparseCode),
+}
+
+
+def dense_activations(z, rule):
+    match rule:
+        case TopK(k, signed):
+            kept = z * (z >= z.sort(descending=True).values[:, k - 1 : k])
+            return kept if signed else kept.relu()
+        case BatchTopK(k):
+            return (z * (z >= z.flatten().sort(descending=True).values[k * len(z) - 1])).relu()
+    return z * (z > rule.floor)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", RULES)
+def test_values_and_gradients_equal_the_dense_twin(name, device, monkeypatch):
+    monkeypatch.setattr(select, "tokens_per_chunk", lambda *_: 40)
+    rule, kind = RULES[name]
+    x, W_enc, W_dec = torch.randn(100, 24), torch.randn(512, 24) / 24**0.5, torch.randn(512, 20)
+    b_enc = 0.1 * torch.randn(512) - (0 if kind is DenseCode else 2.4)
+    ours = [t.to(device, copy=True).requires_grad_() for t in (x, W_enc, b_enc, W_dec)]
+    twin = [t.double().requires_grad_() for t in (x, W_enc, b_enc, W_dec)]
+    direction = torch.randn(100, 20)
+
+    code = encode(*ours[:3], rule)
+    output = code.decode(ours[3])
+    ((output * direction.to(device)).sum() + code.scaled(ours[3].norm(dim=1)).sum()).backward()
+    acts = dense_activations(twin[0] @ twin[1].T + twin[2], rule)
+    expected = acts @ twin[3]
+    ((expected * direction).sum() + (acts * twin[3].norm(dim=1)).sum()).backward()
+
+    assert isinstance(code, kind)
+    assert code.firing_counts().tolist() == acts.count_nonzero(0).tolist()
+    pairs = [(output, expected), *((a.grad, b.grad) for a, b in zip(ours, twin, strict=True))]
+    for got, wanted in pairs:
+        torch.testing.assert_close(got.cpu().double(), wanted, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_precisions_give_close_values_and_gradients(dtype, device):
+    # Small whole numbers, and a bias that breaks ties, make the selection exact at 16 bits.
+    x, W_enc = torch.randint(-1, 2, (30, 8)), torch.randint(-1, 2, (16, 8))
+    tensors = [x, W_enc, torch.arange(16) / 16, torch.randn(16, 8).to(dtype)]
+    ours = [t.to(device, dtype, copy=True).requires_grad_() for t in tensors]
+    twin = [t.to(torch.float64, copy=True).requires_grad_() for t in tensors]
+    encode(*ours[:3], TopK(3)).decode(ours[3]).square().sum().backward()
+    (dense_activations(twin[0] @ twin[1].T + twin[2], TopK(3)) @ twin[3]).square().sum().backward()
+    for got, wanted in zip(ours, twin, strict=True):
+        assert (got.grad.cpu() - wanted.grad).norm() < 0.02 * wanted.grad.norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_code_with_no_active_feature(device):
+    x, W = (torch.randn(n, 8, device=device, requires_grad=True) for n in (5, 64))
+    output = encode(x, W, torch.full((64,), -1e3, device=device), Threshold()).decode(W)
+    output.sum().backward()
+    assert output.shape == (5, 8)
+    assert not output.any() and not x.grad.any() and not W.grad.any()
+
+
+@pytest.mark.parametrize("rule", [TopK(2), Threshold()])
+def test_a_nan_is_not_hidden(rule):
+    x, W = torch.randn(400, 8), torch.randn(256, 8)
+    x[3, 0] = torch.nan
+    output = encode(x, W, torch.full((256,), -9.0), rule).decode(W)
+    assert output.isnan().any(1).nonzero().flatten().tolist() == [3]
+
+
+@given(st.integers(1, 40), st.sampled_from([1, 3, 4, 32, 96]), st.integers(1, 40), st.booleans())
+def test_top_k_finds_what_torch_finds(groups, size, k, with_ties):
+    z = torch.randn(3, groups * size, generator=torch.Generator().manual_seed(k))
+    z, k = z.round() if with_ties else z, min(k, groups * size)
+    values, indices = top_k(z, k)
+    assert torch.equal(values.sort(descending=True).values, z.topk(k).values)
+    assert torch.equal(z.gather(1, indices), values)
+    assert all(len(set(row)) == k for row in indices.tolist())
+
+
+@given(st.integers(1, 60), st.sampled_from([0.0, 1e3]))
+def test_variance_explained_does_not_depend_on_batching(batch_size, offset):
+    rng = torch.Generator().manual_seed(batch_size)
+    y = torch.randn(60, 5, generator=rng) + offset + torch.arange(5)
+    prediction = y + 0.5 * torch.randn(60, 5, generator=rng)
+    fit = Reconstruction()
+    for pair in zip(y.split(batch_size), prediction.split(batch_size), strict=True):
+        fit.add(*pair)
+    y = y.double()
+    error = (y - prediction).square().sum()
+    assert fit.variance_explained == pytest.approx(1 - error / (y - y.mean(0)).square().sum(), 1e-4)
+    assert fit.variance_explained_release == pytest.approx(
+        1 - error / (y - y.mean()).square().sum(), 1e-4
+    )
+
+
+def test_a_sink_shows_in_the_residual_stream_or_in_y():
+    residual_norm, y = torch.ones(9), torch.ones(9, 4)
+    residual_norm[2], residual_norm[3], y[5] = 150, 4, 150
+    assert outliers(residual_norm, y).nonzero().flatten().tolist() == [2, 5]
+    assert not outliers(residual_norm, y, torch.inf).any()

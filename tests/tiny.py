@@ -1,0 +1,125 @@
+"""Tiny random models of the real classes. Norm gains are random, so that a wrong hook shows."""
+
+import torch
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+D_MODEL, N_LAYERS = 32, 4
+BOS, EOS, PAD = 256, 257, 258
+
+# Spelled out here, apart from the package's own table.
+MLPS = {
+    "gpt2": "transformer.h.{}.mlp",
+    "llama": "model.layers.{}.mlp",
+    "qwen2": "model.layers.{}.mlp",
+    "qwen3": "model.layers.{}.mlp",
+    "qwen3_5": "model.language_model.layers.{}.mlp",
+    "qwen3_5_text": "model.layers.{}.mlp",
+    "granite": "model.layers.{}.mlp",
+    "granite4": "model.layers.{}.shared_mlp",
+    "mistral3": "model.language_model.layers.{}.mlp",
+}
+
+TEMPLATE = (
+    "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<|call|>{{ call.function.name }}"
+    "{% for name, value in call.function.arguments.items() %} {{ name }}={{ value }}{% endfor %}"
+    "{% endfor %}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def tokenizer():
+    """One token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|start|>", "<|end|>", "<|pad|>", "<|turn|>", "<|call|>"])
+    marks = {"bos_token": "<|start|>", "eos_token": "<|end|>", "pad_token": "<|pad|>"}
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **marks)
+
+
+def _untrained(name):
+    ids = {"vocab_size": 264, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": PAD}
+    text = ids | {
+        "hidden_size": D_MODEL,
+        "intermediate_size": 48,
+        "num_hidden_layers": N_LAYERS,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+    }
+    granite = text | {"residual_multiplier": 0.22, "embedding_multiplier": 12.0}
+    recurrent = text | {
+        "head_dim": 32,
+        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1],
+        },
+    }
+    eye = {"hidden_size": 16, "intermediate_size": 16}
+    match name:
+        case "gpt2":
+            sizes = {"n_embd": D_MODEL, "n_layer": N_LAYERS, "n_head": 4, "n_positions": 512}
+            return tf.GPT2LMHeadModel(tf.GPT2Config(**ids, **sizes, n_ctx=512))
+        case "llama":
+            return tf.LlamaForCausalLM(tf.LlamaConfig(**text))
+        case "qwen2":
+            return tf.Qwen2ForCausalLM(tf.Qwen2Config(**text))
+        case "qwen3":
+            return tf.Qwen3ForCausalLM(tf.Qwen3Config(**text, head_dim=8))
+        case "gemma2":
+            return tf.Gemma2ForCausalLM(tf.Gemma2Config(**text, head_dim=8))
+        case "qwen3_5_text":
+            return tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**recurrent))
+        case "qwen3_5":
+            eye |= {"depth": 1, "num_heads": 2, "out_hidden_size": D_MODEL}
+            config = tf.Qwen3_5Config(text_config=recurrent, vision_config=eye)
+            return tf.Qwen3_5ForConditionalGeneration(config)
+        case "granite":
+            return tf.GraniteForCausalLM(tf.GraniteConfig(**granite))
+        case "granite4":
+            config = tf.GraniteMoeHybridConfig(
+                **granite,
+                shared_intermediate_size=48,
+                num_local_experts=0,
+                layer_types=["attention"] * N_LAYERS,
+                position_embedding_type="rope",
+                mamba_n_heads=4,
+            )
+            return tf.GraniteMoeHybridForCausalLM(config)
+        case "mistral3":
+            eye |= {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2}
+            text |= {"model_type": "mistral", "head_dim": 16, "sliding_window": None}
+            config = tf.Mistral3Config(
+                text_config=text, vision_config=eye, tie_word_embeddings=False
+            )
+            return tf.Mistral3ForConditionalGeneration(config)
+
+
+@torch.no_grad()
+def model(name):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        built = _untrained(name).eval()
+        for key, weight in built.named_parameters():
+            if weight.ndim == 2 or key.endswith(".bias"):
+                weight.normal_(std=0.15)
+            elif "norm" in key or "ln_" in key:
+                weight += torch.rand_like(weight) - 0.4
+    return built
+
+
+def save_model(name, folder):
+    model(name).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
