@@ -40,7 +40,8 @@ def _own_folder(tmp_path, monkeypatch):
 def model_folder(tmp_path_factory):
     """Gives the folder of a tiny model, by its name in `tiny.MLPS`."""
     root = tmp_path_factory.mktemp("models")
-    return functools.cache(lambda name="llama": str(tiny.save_model(name, root / name)))
+    # Spelled backwards, because TransformerLens 3 guesses the architecture from a path.
+    return functools.cache(lambda name="llama": str(tiny.save_model(name, root / name[::-1])))
 
 
 @pytest.fixture(scope="session")

@@ -44,7 +44,8 @@ def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files
     )
     for got, file in zip(json.loads(printed), data, strict=True):
         expected = slt.evaluate(llama, slt.load_transcoder(path), file).to_dict()
-        assert got.pop("tokens_left_out") == expected.pop("tokens_left_out")
+        for key in ("data", "tokens_left_out"):
+            assert got.pop(key) == expected.pop(key)
         assert got == pytest.approx(expected, rel=1e-3)
 
 

@@ -106,12 +106,10 @@ def test_variance_explained_does_not_depend_on_batching(batch_size, offset):
     fit = Reconstruction()
     for pair in zip(y.split(batch_size), prediction.split(batch_size), strict=True):
         fit.add(*pair)
-    y = y.double()
-    error = (y - prediction).square().sum()
-    assert fit.variance_explained == pytest.approx(1 - error / (y - y.mean(0)).square().sum(), 1e-4)
-    assert fit.variance_explained_release == pytest.approx(
-        1 - error / (y - y.mean()).square().sum(), 1e-4
-    )
+    y, prediction = y.double().numpy(), prediction.numpy()
+    error = ((y - prediction) ** 2).sum()
+    assert fit.variance_explained == pytest.approx(1 - error / (60 * y.var(0).sum()), 1e-4)
+    assert fit.variance_explained_release == pytest.approx(1 - error / (y.size * y.var()), 1e-4)
 
 
 def test_a_sink_shows_in_the_residual_stream_or_in_y():

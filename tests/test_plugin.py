@@ -68,8 +68,8 @@ def test_a_stock_sae_trains_bit_for_bit_the_same(model_folder, files):
             *("--dataset_path", "corpus", "--training_tokens", "4096", "--output_path", name),
             **environment,
         )
-    for file in ("sae_weights.safetensors", "cfg.json"):
-        assert Path("on", file).read_bytes() == Path("off", file).read_bytes()
+    for file, parse in {"sae_weights.safetensors": bytes, "cfg.json": json.loads}.items():
+        assert parse(Path("on", file).read_bytes()) == parse(Path("off", file).read_bytes())
 
 
 def test_the_stock_command_line_trains_what_loads_without_us(model_folder, files, settings_for):

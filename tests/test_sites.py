@@ -3,7 +3,6 @@
 import subprocess
 
 import pytest
-import sae_lens
 import tiny
 import torch
 from sae_lens.analysis.compat import has_hooked_transformer
@@ -114,7 +113,8 @@ def test_a_processed_bridge_is_right_or_refused(name, processing, complaint, mod
 @needs_lens_3
 @pytest.mark.parametrize(("fold_ln", "complaint"), [(True, "folded"), (False, "centred")])
 def test_a_processed_hooked_transformer_is_refused(fold_ln, complaint, model_folder):
-    model = sae_lens.HookedSAETransformer.from_pretrained(model_folder("gpt2"), fold_ln=fold_ln)
+    model = slt.load_model(model_folder("gpt2"), "cpu", model_class_name="HookedTransformer")
+    model.process_weights_(fold_ln=fold_ln)
     with pytest.raises(ValueError, match=complaint + ADVICE):
         slt.splice(model, release_transcoder()[0])
 
@@ -123,7 +123,9 @@ def test_a_processed_hooked_transformer_is_refused(fold_ln, complaint, model_fol
 def test_a_plain_hooked_transformer_which_has_no_hook_for_x(model_folder):
     from transformer_lens import HookedTransformer
 
-    model = HookedTransformer.from_pretrained_no_processing(model_folder("gpt2"), device="cpu")
+    loaded = slt.load_model(model_folder("gpt2"), "cpu", model_class_name="HookedTransformer")
+    model = HookedTransformer(loaded.cfg, loaded.tokenizer)
+    model.load_state_dict(loaded.state_dict())
     transcoder, weights = release_transcoder()
     hooks = slt.splice(model, transcoder)
     close(model.run_with_hooks(TOKENS, fwd_hooks=hooks), spliced_by_hand("gpt2", weights))

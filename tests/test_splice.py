@@ -50,13 +50,10 @@ def test_gradients(model, run, error_term):
 
     plain, logits = by_hand(edit)
     logits[:, -1, 5].sum().backward()
-    positions = []
-    run(transcoder, error_term, [("hook_pos_embed", lambda p, hook: positions.append(p))])[
-        :, -1, 5
-    ].sum().backward(inputs=[positions[0], *transcoder.parameters()])
+    positions = next(w for w in model.parameters() if w.shape == (512, tiny.D_MODEL))
+    run(transcoder, error_term)[:, -1, 5].sum().backward()
 
-    expected = plain.transformer.wpe.weight.grad[: TOKENS.shape[1]]
-    close(positions[0].grad.sum(0), expected)
+    close(positions.grad, plain.transformer.wpe.weight.grad)
     for name, weight in transcoder.named_parameters():
         close(weight.grad.T if name == "W_enc" else weight.grad, weights[name].grad)
 

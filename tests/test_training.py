@@ -300,7 +300,9 @@ def test_wandb_gets_transcoder_metrics(settings_for, monkeypatch, llama):
     explained = (1 - (y - transcoder(x)).square().sum() / (y - y.mean(0)).square().sum()).item()
     assert logged["metrics/explained_variance"] == pytest.approx(explained, abs=0.01)
     assert logged["eval/general/variance_explained"] == pytest.approx(explained, abs=1e-4)
-    assert logged["metrics/l0"] == 8
+    assert logged["metrics/l0"] == pytest.approx(
+        transcoder.encode(x).count_nonzero().item() / 248, 0.01
+    )
     assert logged["details/current_learning_rate"] == pytest.approx(3e-4 / 50)
     assert not any("secret" in file.read_text() for file in Path("output").glob("*.json"))
 

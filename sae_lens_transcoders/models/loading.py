@@ -17,6 +17,7 @@ from transformers import (
 from sae_lens_transcoders.models.sites import Model, name_of
 
 ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
+WEIGHT_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
 
 
 def load_model(
@@ -50,9 +51,7 @@ def load_model(
         return model
     tokenizer = load_tokenizer(name, **from_pretrained_kwargs)
     if model_class_name == "HookedTransformer":
-        return lens_class.from_pretrained_no_processing(
-            name, hf_model=model, tokenizer=tokenizer, device=device, dtype=model.dtype
-        )
+        return _as_hooked_transformer(lens_class, name, model, tokenizer)
     # Given a text model, TransformerLens looks for no image processor, and so does not try to
     # install torchvision.
     return sae_lens.SAETransformerBridge.boot_transformers(
@@ -107,3 +106,14 @@ def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
     model.config.architectures = [type(model).__name__]
     model.name_or_path = model.config.name_or_path = name
     return model.eval()
+
+
+def _as_hooked_transformer(lens_class: Any, name: str, model: Any, tokenizer: Any) -> Model:
+    """`from_pretrained_no_processing` in its parts, because whole it refuses a local folder."""
+    from transformer_lens import loading_from_pretrained as loading
+
+    cfg = loading.get_pretrained_model_config(name, device=str(model.device), dtype=model.dtype)
+    weights = loading.get_pretrained_state_dict(name, cfg, model, dtype=model.dtype)
+    lens_model = lens_class(cfg, tokenizer)
+    lens_model.load_and_process_state_dict(weights, **dict.fromkeys(WEIGHT_PROCESSING, False))
+    return lens_model

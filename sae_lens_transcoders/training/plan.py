@@ -18,6 +18,7 @@ from sae_lens_transcoders.formats.loading import layer_of, load_transcoder
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.models.architectures import layer_named, site_id
 from sae_lens_transcoders.models.loading import (
+    WEIGHT_PROCESSING,
     hub_options,
     load_tokenizer,
     tokenizer_of,
@@ -40,7 +41,6 @@ from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed
 from sae_lens_transcoders.training.trainer import LearningRate
 
 _UNSET = LanguageModelSAERunnerConfig  # its class attributes are SAELens's defaults
-_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
 _POSITIVE = (
     "training_tokens",
     "store_batch_size_prompts",
@@ -165,7 +165,7 @@ def _check_settings(cfg: Any) -> None:
 
 def _loading_options(cfg: Any) -> dict[str, Any]:
     options = dict(cfg.model_from_pretrained_kwargs)
-    for name in _PROCESSING:
+    for name in WEIGHT_PROCESSING:
         require(not options.pop(name, False), f"{name} would change the MLP's input or output")
     return {"dtype": options.pop("torch_dtype", working_dtype(cfg.llm_device))} | options
 

@@ -23,7 +23,6 @@ class LearningRate:
 
     def __init__(self, cfg: SAETrainerConfig) -> None:
         self._stand_in = torch.optim.SGD([torch.zeros(1)], lr=cfg.lr)
-        self._stand_in.step()
         self._schedule = get_lr_scheduler(
             cfg.lr_scheduler_name,
             self._stand_in,
@@ -38,6 +37,7 @@ class LearningRate:
     def at(self, step: int) -> float:
         """Steps must not go back."""
         while self._schedule.last_epoch < step:
+            self._stand_in.step()
             self._schedule.step()
         return self._stand_in.param_groups[0]["lr"]
 

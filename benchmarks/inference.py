@@ -1,0 +1,70 @@
+"""Time loading and the forward pass of a release-sized transcoder, beside SAELens's stock class."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import sae_lens
+import torch
+from timing import free_memory, hardware, seconds
+
+import sae_lens_transcoders as slt
+
+
+def write_file(path, d, d_sae, k, dtype):
+    shapes = {"W_enc": (d_sae, d), "b_enc": (d_sae,), "W_dec": (d_sae, d), "b_dec": (d,)}
+    weights = {
+        name: torch.empty(shape, dtype=dtype).uniform_(-1, 1) for name, shape in shapes.items()
+    }
+    torch.save({"model": weights, "args": {"topk": k}}, path)
+
+
+def load_stock(path, args):
+    weights = torch.load(path, mmap=True, map_location=args.device)["model"]
+    weights["W_enc"] = weights["W_enc"].T.contiguous()
+    cfg = sae_lens.TopKTranscoderConfig(
+        args.d_model, args.d_sae, args.dtype, "meta", False, d_out=args.d_model, k=args.k
+    )
+    transcoder = sae_lens.TopKTranscoder(cfg)
+    transcoder.load_state_dict(weights, assign=True)
+    return transcoder.to(args.device)
+
+
+@torch.no_grad()
+def main():
+    flags = argparse.ArgumentParser(description=__doc__)
+    for name, default in {"d_model": 2560, "d_sae": 102_400, "k": 250}.items():
+        flags.add_argument(f"--{name}", type=int, default=default)
+    flags.add_argument("--dtype", default="float32")
+    flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = flags.parse_args()
+    device, dtype = args.device, getattr(torch, args.dtype)
+
+    def compare(work, ours, stock, repeats):
+        mine, theirs = (seconds(function, device, repeats) for function in (ours, stock))
+        print(
+            f"{work:32} ours {1e3 * mine:8.2f} ms, stock {1e3 * theirs:8.2f} ms: {theirs / mine:.2f} x"
+        )
+        free_memory(device)
+
+    print(hardware(device), args.dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "transcoder_layer0.pt")
+        write_file(path, args.d_model, args.d_sae, args.k, dtype)
+        x = torch.randn(4096, args.d_model, device=device, dtype=dtype)
+        compare(
+            "load, through the first token",
+            lambda: slt.load_transcoder(path, device, dtype)(x[:1]),
+            lambda: load_stock(path, args)(x[:1]),
+            repeats=3,
+        )
+        ours, stock = slt.load_transcoder(path, device, dtype), load_stock(path, args)
+        for n in (1, 16, 256) if device == "cpu" else (1, 16, 256, 4096):
+            repeats = 7 if device == "cpu" else 50
+            compare(
+                f"forward, {n} tokens", lambda n=n: ours(x[:n]), lambda n=n: stock(x[:n]), repeats
+            )
+
+
+if __name__ == "__main__":
+    main()
