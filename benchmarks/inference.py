@@ -43,7 +43,7 @@ def main():
     def compare(work, ours, stock, repeats):
         mine, theirs = (seconds(function, device, repeats) for function in (ours, stock))
         print(
-            f"{work:32} ours {1e3 * mine:8.2f} ms, stock {1e3 * theirs:8.2f} ms: {theirs / mine:.2f} x"
+            f"{work}: ours {1e3 * mine:.2f} ms, stock {1e3 * theirs:.2f} ms, {theirs / mine:.2f} x"
         )
         free_memory(device)
 

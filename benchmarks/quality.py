@@ -1,4 +1,4 @@
-"""What the quality benchmarks share: one activation cache, and runs that are scored on held-out data."""
+"""What the quality benchmarks share: an activation cache, and runs scored on held-out data."""
 
 import argparse
 import json

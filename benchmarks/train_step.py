@@ -1,12 +1,13 @@
 """Time one training step of ours, sparsify's and SAELens's, on the same random batches.
 
-All hold float32 weights and Adam state. On a GPU their dense products are bf16, as sparsify's always
-are there. The peers get fused Adam, their fastest optimizer.
+All hold float32 weights and Adam state. On a GPU their dense products are bf16, as sparsify's
+always are there. The peers get fused Adam, their fastest optimizer.
 """
 
 import argparse
 import itertools
 import json
+import os
 
 import sae_lens
 import torch
@@ -47,6 +48,8 @@ def ours(args):
 
 
 def sparsify(args):
+    if args.device == "cpu":
+        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
     from sparsify import SparseCoder, SparseCoderConfig
 
     cfg = SparseCoderConfig(num_latents=args.d_sae, k=args.k, transcode=True)

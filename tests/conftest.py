@@ -1,20 +1,23 @@
 import os
 import tempfile
 
-# Set before the libraries are imported, and inherited by the processes that tests start.
+import torch
+
+# Set before the other libraries are imported, and inherited by the processes that tests start.
 os.environ |= {
     "HF_HOME": tempfile.mkdtemp(prefix="hf-home-"),
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    "TRITON_INTERPRET": "0" if torch.cuda.is_available() else "1",
     "WANDB_MODE": "offline",
 }
+torch.set_num_threads(1)
 
 import functools
 
 import pytest
 import tiny
-import torch
 from corpus import conversations, prose, write_jsonl
 from hypothesis import settings
 from sae_lens import LanguageModelSAERunnerConfig, LoggingConfig

@@ -104,6 +104,15 @@ def test_every_architecture_resumes_exactly_on_many_layers(name, settings_for, m
         assert_same_weights(resumed[key], unbroken[key])
 
 
+@pytest.mark.gpu
+def test_a_gpu_run_resumes_on_either_device(settings_for):
+    train(settings_for(device="cuda", act_store_device="cpu", n_checkpoints=1))
+    for device in ("cuda", "cpu"):
+        train(settings_for(device=device, resume_from_checkpoint="checkpoints", output_path=device))
+        loss = metrics(device)["last_step"]["mse_loss"]
+        assert loss == pytest.approx(metrics()["last_step"]["mse_loss"], rel=0.03)
+
+
 def test_a_finished_run_can_be_extended(settings_for):
     train(settings_for(save_final_checkpoint=True, output_path=None))
     longer = {"training_tokens": 7680, "output_path": None}

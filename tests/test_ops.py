@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sae_lens_transcoders.ops import select
+from sae_lens_transcoders.ops import select, sparse
 from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
 from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
 from sae_lens_transcoders.ops.statistics import Reconstruction, outliers
@@ -55,6 +55,35 @@ def test_values_and_gradients_equal_the_dense_twin(name, device, monkeypatch):
     pairs = [(output, expected), *((a.grad, b.grad) for a, b in zip(ours, twin, strict=True))]
     for got, wanted in pairs:
         torch.testing.assert_close(got.cpu().double(), wanted, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("width", [5, 1100])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_the_triton_kernels_equal_dense_products(dtype, width, device, monkeypatch):
+    """On the CPU, under Triton's interpreter."""
+    kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels")
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton either compiles or interprets")
+    monkeypatch.setattr(sparse, "_kernels_for", lambda _: kernels)
+    matrix = torch.randn(6, 40) * (torch.rand(6, 40) < torch.linspace(0, 1, 6)[:, None])
+    tensors = matrix, torch.randn(6, width), torch.randn(width, 40).T
+    matrix, left, right = (t.to(device, dtype) for t in tensors)
+    places = matrix.nonzero(as_tuple=True)
+    pattern = sparse.Pattern(*(p.contiguous() for p in places), (6, 40))
+    for got, wanted in [
+        (pattern.times(matrix[places], right), matrix.double() @ right.double()),
+        (pattern.transposed_times(matrix[places], left), matrix.double().T @ left.double()),
+        (pattern.sample(left, right), (left.double() @ right.double().T)[places]),
+    ]:
+        assert got.dtype == dtype
+        assert (got - wanted).norm() < 4 * torch.finfo(dtype).eps * wanted.norm()
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_triton(monkeypatch):
+    monkeypatch.setattr(sparse, "_kernels_for", lambda _: None)
+    test_other_precisions_give_close_values_and_gradients(torch.bfloat16, "cuda")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -78,7 +78,8 @@ from sae_lens import SAE, Transcoder
 x, ids = torch.load("in.pt")
 loaded = {key: SAE.from_pretrained(*key) for key in ids}
 assert all(isinstance(tc, Transcoder) for tc in loaded.values())
-torch.save({key: (tc(x).double(), tc.cfg.metadata.to_dict()) for key, tc in loaded.items()}, "out.pt")
+got = {key: (tc(x).double(), tc.cfg.metadata.to_dict()) for key, tc in loaded.items()}
+torch.save(got, "out.pt")
 """
     python("-c", program, HF_HUB_CACHE=str(tmp_path / "hub"))
     got = torch.load("out.pt")

@@ -341,3 +341,17 @@ def test_bad_settings_are_refused_before_the_model_loads(
     save_release("relu.pt", random_weights())
     with pytest.raises((ValueError, OSError), match=complaint):
         LanguageModelSAETrainingRunner(settings_for(sae, **changes))
+
+
+@pytest.mark.gpu
+def test_a_top_k_step_never_waits_for_the_gpu(settings_for):
+    runner = LanguageModelSAETrainingRunner(settings_for(device="cuda", autocast=True))
+    runner.calibrate()
+    trainer, ((_, x, y),) = runner.trainers[1], runner.store.next_batch()
+    trainer.step(x, y)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        trainer.step(x, y)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.n_steps == 2

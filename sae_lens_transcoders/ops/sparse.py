@@ -1,7 +1,10 @@
 """The three products of a sparse (tokens, features) matrix, none of which makes it dense."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +34,8 @@ class Pattern:
 
     def times(self, values: Tensor, dense: Tensor) -> Tensor:
         """S @ dense, for dense (n_columns, d)."""
+        if len(values) and (kernels := _kernels_for(dense.device.type)):
+            return kernels.times(self.row_starts, self.columns, values, dense)
         return F.embedding_bag(
             self.columns,
             dense.detach(),  # or torch takes its slow path, to prepare a backward pass
@@ -49,6 +54,12 @@ class Pattern:
         """The entries of left @ right.T, for left (n_rows, d) and right (n_columns, d)."""
         if not len(self.columns):
             return right.new_zeros(0)
+        if kernels := _kernels_for(right.device.type):
+            pattern, order = self.transposed
+            found = kernels.sample(pattern.columns, pattern.rows, left, right)
+            return torch.empty_like(found).index_copy_(0, order, found)
+        if right.is_cuda and right.dtype == torch.bfloat16:  # which torch's own kernel lacks
+            return self.sample(left, right.float()).bfloat16()
         return torch.ops.aten._embedding_bag_per_sample_weights_backward(
             left.to(right.dtype).contiguous(), right, self.columns, self.row_starts, self.rows, 0
         )
@@ -56,3 +67,10 @@ class Pattern:
     def column_sums(self, values: Tensor) -> Tensor:
         """(n_columns,)"""
         return values.new_zeros(self.shape[1]).index_add(0, self.columns, values)
+
+
+@cache
+def _kernels_for(device_type: str) -> Any:
+    """Our Triton kernels, where they can run."""
+    usable = device_type == "cuda" and find_spec("triton")
+    return import_module("sae_lens_transcoders.ops.kernels") if usable else None
