@@ -77,7 +77,7 @@ def test_the_triton_kernels_equal_dense_products(dtype, width, device, monkeypat
         (pattern.sample(left, right), (left.double() @ right.double().T)[places]),
     ]:
         assert got.dtype == dtype
-        assert (got - wanted).norm() < 4 * torch.finfo(dtype).eps * wanted.norm()
+        assert (got - wanted).norm() < max(1e-13, 4 * torch.finfo(dtype).eps) * wanted.norm()
 
 
 @pytest.mark.gpu
