@@ -251,7 +251,9 @@ def test_fine_tuning_a_released_id(settings_for, monkeypatch):
     assert tuned.cfg.metadata.release is None  # the card's figures are no longer its own
 
 
-def test_cached_activations_give_the_run_that_the_model_gives(settings_for, model_folder, score):
+def test_cached_activations_give_the_run_that_the_model_gives(
+    settings_for, model_folder, score, files
+):
     from datasets import Dataset
 
     tokens = tiny.tokenizer()(" ".join(map(str, range(3000))), return_tensors="pt")["input_ids"]
@@ -277,6 +279,12 @@ def test_cached_activations_give_the_run_that_the_model_gives(settings_for, mode
     assert score(cached).variance_explained == pytest.approx(
         score(live).variance_explained, abs=0.01
     )
+    # The model's residual stream is far larger than the ones that stand in for a cache's.
+    model = tiny.model("granite")
+    model.tokenizer, domain = tiny.tokenizer(), {"domain_dataset_path": files["tools"]}
+    model.model.embed_tokens.weight.data *= 10
+    train(settings_for(domain, output_path="mixed", **options), override_model=model)
+    assert metrics("mixed")["tokens_by_source"]["domain"] == 51
     with pytest.raises(ValueError, match=r"Cache it with hook_name='blocks\.2\.mlp\.hook_in'"):
         train(settings_for(hook_name="blocks.2.mlp", output_path=None, **options))
 

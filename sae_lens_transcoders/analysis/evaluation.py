@@ -36,7 +36,12 @@ from sae_lens_transcoders.models.running import (
     without_dropout,
 )
 from sae_lens_transcoders.models.sites import Model, site_of
-from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR, Reconstruction, outliers
+from sae_lens_transcoders.ops.statistics import (
+    OUTLIER_FACTOR,
+    Reconstruction,
+    outliers,
+    relative_to_context,
+)
 from sae_lens_transcoders.transcoder import run_in_chunks
 
 DENSE_RATE = 0.1
@@ -158,7 +163,9 @@ class _Tally:
     def add(self, batch: TokenBatch) -> None:
         x, y, residual_norm, logits = self._clean_pass(batch.tokens)
         counted = batch.counted.to(y.device, copy=True)
-        sinks = outliers(residual_norm[counted], y[counted], self._outlier_factor)
+        sinks = outliers(
+            relative_to_context(residual_norm, counted), y[counted], self._outlier_factor
+        )
         counted[counted.clone()] = ~sinks
         self.left_out["outlier"] += int(sinks.sum())
         outputs = []

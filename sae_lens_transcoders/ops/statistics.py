@@ -6,13 +6,19 @@ from torch import Tensor
 OUTLIER_FACTOR = 10.0
 
 
-def outliers(residual_norm: Tensor, y: Tensor, factor: float = OUTLIER_FACTOR) -> Tensor:
+def relative_to_context(norm: Tensor, counted: Tensor) -> Tensor:
+    """(tokens,): each counted norm over its context's median. Both are (batch, position)."""
+    counted = counted.to(norm.device)
+    return (norm / norm.where(counted, torch.nan).nanmedian(dim=1, keepdim=True).values)[counted]
+
+
+def outliers(residual_ratio: Tensor, y: Tensor, factor: float = OUTLIER_FACTOR) -> Tensor:
     """(tokens,): attention sinks, whose residual stream or y is `factor` times the median in norm.
 
     x cannot show them, because it is normed. y shows them in the layer that makes them.
     """
-    norms = torch.stack([residual_norm.to(y.device), y.float().norm(dim=-1)])
-    return (norms / norms.median(dim=1, keepdim=True).values > factor).any(0)
+    y_norm = y.float().norm(dim=-1)
+    return (residual_ratio.to(y.device) > factor) | (y_norm > factor * y_norm.median())
 
 
 class Reconstruction:

@@ -14,13 +14,14 @@ from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
 from sae_lens_transcoders.models.running import mlp_inputs
 from sae_lens_transcoders.models.sites import Model, Site
+from sae_lens_transcoders.ops.statistics import relative_to_context
 
 
 class Tokens(NamedTuple):
     x: Tensor
     """(tokens, layers, d)"""
-    residual_norm: Tensor
-    """(tokens, layers)"""
+    residual_ratio: Tensor
+    """(tokens, layers): the residual stream's norm, over the median of its context"""
 
     @classmethod
     def joined(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
@@ -29,7 +30,7 @@ class Tokens(NamedTuple):
         )
 
     def at(self, index: slice | Tensor) -> "Tokens":
-        return Tokens(self.x[index], self.residual_norm[index])
+        return Tokens(self.x[index], self.residual_ratio[index])
 
 
 class Feed:
@@ -84,8 +85,9 @@ class CorpusFeed(Feed):
         for batch in in_batches(self.contexts(n_tokens), self._tokens_per_pass):
             layers = mlp_inputs(self._model, self._sites, batch.tokens)
             device = layers[0].x.device
-            fields = ([t[batch.counted].to(device) for t in f] for f in zip(*layers, strict=True))
-            parts.append(Tokens(*(torch.stack(field, dim=1) for field in fields)))
+            xs = [x[batch.counted].to(device) for x, _ in layers]
+            ratios = [relative_to_context(norm, batch.counted).to(device) for _, norm in layers]
+            parts.append(Tokens(torch.stack(xs, dim=1), torch.stack(ratios, dim=1)))
         return parts
 
     def contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:

@@ -92,16 +92,16 @@ class Store:
             parts = [self._pools[name].take(count) for name, count in counts.items()]
         batch = Tokens.joined(parts, self._cfg.act_store_device)
         for i, site in enumerate(self._sites):
-            yield site.layer, *self._pair(site, batch.x[:, i], batch.residual_norm[:, i], counts)
+            yield site.layer, *self._pair(site, batch.x[:, i], batch.residual_ratio[:, i], counts)
 
     @torch.no_grad()
     def _pair(
-        self, site: Site, x: Tensor, residual_norm: Tensor, counts: dict[str, int]
+        self, site: Site, x: Tensor, residual_ratio: Tensor, counts: dict[str, int]
     ) -> tuple[Tensor, Tensor]:
         x = x.to(next(site.mlp.parameters()).device).contiguous()
         with self._model_precision():
             y = site.mlp(x[None])[0]
-        sinks = outliers(residual_norm, y, self._cfg.sae.outlier_factor).cpu()
+        sinks = outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu()
         if not sinks.any():
             return x, y
         for name, part in zip(counts, sinks.split(list(counts.values())), strict=True):
