@@ -28,7 +28,7 @@ def add_aux_k(trainer):
 
 
 def main():
-    flags = parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", layer=8, d_sae=9216)
+    flags = parser(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct", layer=8, d_sae=4096)
     args = flags.parse_args()
     bench = Bench(args, held_out=("prose",))
     for skip in (False, True):

@@ -22,7 +22,7 @@ def parser(description, model, layer, d_sae):
     flags.add_argument("--model", default=model)
     flags.add_argument("--layer", type=int, default=layer)
     flags.add_argument("--d_sae", type=int, default=d_sae)
-    flags.add_argument("--tokens", type=int, default=524_288)
+    flags.add_argument("--tokens", type=int, default=262_144)
     flags.add_argument("--seeds", type=int, default=1)
     flags.add_argument("--autocast", action="store_true", help="bf16 products in training")
     flags.add_argument("--cache", type=Path, help="keep the activations here, or reuse them")

@@ -5,11 +5,18 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 PARTIAL = ".partial-"
+
+
+def free_name(path: Path) -> Path:
+    """`path`, or else the first of `path-1`, `path-2` and so on that does not exist."""
+    names = (Path(f"{path}-{n}") if n else path for n in count())
+    return next(name for name in names if not name.exists())
 
 
 @contextmanager
@@ -36,3 +43,11 @@ def staged(destination: Path) -> Iterator[Path]:
         raise OSError(f"Could not write {destination}: {error}") from error
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+@contextmanager
+def staged_file(destination: Path) -> Iterator[Path]:
+    """The same for one file."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with staged(destination.parent) as stage:
+        yield stage / destination.name

@@ -1,8 +1,8 @@
 """The one door into SAELens: nothing else in this package changes anything of theirs.
 
-Registries take our releases, loaders and classes. Two things have no registry, and get a seam that
-acts on our own objects alone: the training runner, and `add_sae`. `tests/test_plugin.py` holds what
-each seam needs SAELens to keep.
+Registries take our releases, loaders and classes. Three things have no registry, and get a seam
+that acts on our own objects alone: the runner, the command line and `add_sae`.
+`tests/test_plugin.py` holds what each seam needs SAELens to keep.
 """
 
 import functools
@@ -27,7 +27,8 @@ from sae_lens_transcoders.analysis.hooks import LastListener
 from sae_lens_transcoders.formats import release
 from sae_lens_transcoders.formats.catalog import catalog
 from sae_lens_transcoders.formats.metadata import is_ours
-from sae_lens_transcoders.models.sites import Site, site_of
+from sae_lens_transcoders.models.architectures import bridge_hooks
+from sae_lens_transcoders.models.sites import Site, model_type_of, site_of
 from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 
@@ -153,8 +154,8 @@ def _hook_names_for(model: Any, metadata: Any, site: Site) -> Iterator[None]:
     """Make the metadata's names mean the site, where this model spells it another way."""
     y_name = metadata.hook_name_out
     if isinstance(model, sae_lens.SAETransformerBridge):
-        x_hook = site.y_hook.removesuffix("hook_out") + "hook_in"
-        names = {metadata.hook_name: x_hook, y_name: site.y_hook}
+        x_hook, y_hook = bridge_hooks(site.layer, model_type_of(model))
+        names = {metadata.hook_name: x_hook, y_name: y_hook}
         model.hook_aliases = model.hook_aliases | {a: b for a, b in names.items() if a != b}
     else:
         metadata.hook_name_out = site.y_hook

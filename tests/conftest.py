@@ -68,7 +68,7 @@ def settings_for(model_folder, files):
             sae = slt.TopKTrainingTranscoderConfig(**{"d_sae": 128, "k": 8} | (sae or {}))
         usual = {
             "model_name": model_folder(),
-            "hook_name": "blocks.1.mlp",
+            **({} if getattr(sae, "layers", None) else {"hook_name": "blocks.1.mlp"}),
             "dataset_path": files["prose"],
             "training_tokens": 5120,
             "train_batch_size_tokens": 256,

@@ -74,14 +74,19 @@ def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
         "sources": [{"path": files["prose"], "weight": 3}, {"path": files["tools"], "weight": 1}],
         "sae": {"d_sae": 64, "k": 4, "skip_connection": True},
         "log_to_wandb": False,
-        "training_tokens": 4096,
     }
-    Path("run.yaml").write_text("\ufeff" + yaml.safe_dump(settings) + "lr: 1e-4\n", newline="\r\n")
+    Path("run.yaml").write_text(
+        "\ufeff"
+        + yaml.safe_dump(settings)
+        + "lr: 1e-4\ntraining_tokens: 4e3\nseqpos_slice: [3, null]\n",
+        newline="\r\n",
+    )
     run("train", "--config", "run.yaml", "--layers", 0, 2, "--d_sae", 96)
     config = slt.load_transcoder("output/blocks.2.mlp").cfg
     assert (config.architecture(), config.d_sae) == ("jumprelu_skip_transcoder", 96)
     metrics = json.loads(Path("output/blocks.0.mlp/metrics.json").read_text())
     assert metrics["share_by_source"][files["tools"]] == 0.25
+    assert metrics["tokens_left_out"]["by_request"] > 0
     assert metrics["last_step"]["current_learning_rate"] == 1e-4
 
 

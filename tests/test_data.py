@@ -1,14 +1,17 @@
 import json
+import shutil
 import tracemalloc
 from collections import Counter, deque
 from pathlib import Path
 
 import datasets
+import mistral_common
 import pytest
 import tiny
 from corpus import conversation, conversations, prose, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import MistralCommonBackend
 
 from sae_lens_transcoders.data import documents
 from sae_lens_transcoders.data.contexts import ContextStream, Layout
@@ -204,3 +207,42 @@ def test_repeats_are_found_by_the_request_alone(probe_form, row_form):
     }.items():
         row = Row.of("here", FORMS[row_form](conversation(request)))
         assert held_out.repeated_by(row) == is_repeat, request
+
+
+def test_follow_ups_neither_hide_nor_make_a_repeat():
+    def chat(request):
+        turns = [("user", request), ("assistant", "Shall I?"), ("user", "Yes, do go on and do it")]
+        return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+    held_out = HeldOutPrompts(
+        [Source(["Save it.", chat("Name a bird that sings at night")])], TOKENIZER
+    )
+    assert held_out.repeated_by(Row.of("here", chat("Save it.")))
+    assert not held_out.repeated_by(Row.of("here", chat("Paint the fence")))
+
+
+def test_a_template_that_drops_tools_is_pointed_out():
+    plain = tiny.tokenizer()
+    plain.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    with pytest.warns(UserWarning, match="leaves out tool"):
+        contexts([conversation("Hi")], Layout(plain, 16, 512, True, None))
+
+
+def test_mistrals_own_tokenizer():
+    shutil.copy(Path(mistral_common.__file__).parent / "data/tekken_240911.json", "tekken.json")
+    tokenizer = MistralCommonBackend("tekken.json")
+    row = conversation("Save this file.")
+    row["tools"][0]["name"] = row["messages"][2]["tool_calls"][0]["function"]["name"] = "eyes.look"
+    row["messages"] += [{"role": "tool", "content": "42"}, {"role": "assistant", "content": "Done"}]
+    del row["messages"][0]
+    (context,) = contexts([row], Layout(tokenizer, 16, 512, True, None))
+    text = tokenizer.decode(context.tokens)
+    assert '[INST]Save this file.[/INST][TOOL_CALLS][{"name": "eyes_look"' in text
+    assert text.endswith("Done</s>")
+    held_out = HeldOutPrompts([Source([context.tokens])], tokenizer)
+    assert held_out.repeated_by(Row.of("here", row))
+
+
+def test_columns_are_not_taken_for_rows():
+    with pytest.raises(ValueError, match="would be read as its keys"):
+        Source(TOKENIZER(TEXTS))

@@ -120,5 +120,5 @@ def test_refusals(llama, files):
     transcoder, _ = release_transcoder()
     with pytest.raises(ValueError, match="has 0 tokens"):
         slt.evaluate(llama, transcoder, [""])
-    with pytest.raises(ValueError, match="once for each file"):
+    with pytest.raises(ValueError, match="cannot name files"):
         slt.evaluate(llama, transcoder, [files["prose"]])

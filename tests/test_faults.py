@@ -13,10 +13,11 @@ import torch
 from corpus import prose, write_jsonl
 from sae_lens import SAE, LanguageModelSAETrainingRunner
 from test_training import ARCHITECTURES, metrics, train
-from truth import assert_same_weights, python
+from truth import assert_same_weights, python, random_weights, save_release
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
+from sae_lens_transcoders.training import results
 from sae_lens_transcoders.training.trainer import Trainer
 
 # Dies for real once the second checkpoint's weights are on disk, and its state is not.
@@ -114,17 +115,40 @@ def test_a_gpu_run_resumes_on_either_device(settings_for):
 
 
 def test_a_finished_run_can_be_extended(settings_for):
-    train(settings_for(save_final_checkpoint=True, output_path=None))
-    longer = {"training_tokens": 7680, "output_path": None}
-    extended = train(
-        settings_for({"calibration_tokens": 5120}, resume_from_checkpoint="checkpoints", **longer)
-    )
-    assert_same_weights(extended, train(settings_for({"calibration_tokens": 5120}, **longer)))
+    sae, longer = {"calibration_tokens": 5120}, {"training_tokens": 7680, "output_path": None}
+    train(settings_for(sae, save_final_checkpoint=True, output_path=None))
+    (final,) = whole_checkpoints()
+    extended = train(settings_for(sae, resume_from_checkpoint=final, **longer))
+    assert_same_weights(extended, train(settings_for(sae, **longer)))
+    with pytest.raises(ValueError, match="has done 20 steps, and this run is to have 1"):
+        train(settings_for(sae, resume_from_checkpoint=final, training_tokens=256))
 
 
-def test_only_the_latest_rolling_checkpoint_is_kept(settings_for):
+def test_only_the_latest_rolling_checkpoint_is_kept_until_the_result_is_saved(settings_for):
     train(settings_for({"checkpoint_every_minutes": 1e-9}, n_checkpoints=1))
+    assert [path.name for path in whole_checkpoints()] == ["2560"]
+    train(settings_for({"checkpoint_every_minutes": 1e-9}, output_path=None))
     assert [path.name for path in whole_checkpoints()] == ["2560", "4864"]
+
+
+def test_each_run_of_a_sweep_resumes_its_own_checkpoint(settings_for):
+    starts = [save_release(f"{i}.pt", random_weights(seed=i), k=8) for i in range(2)]
+    sweep = [{"lr": 1e-4}, {"lr": 1e-3}, *({"from_pretrained_path": path} for path in starts)]
+    unbroken = [train(settings_for(n_checkpoints=1, output_path=None, **run)) for run in sweep]
+    for run, expected in zip(sweep, unbroken, strict=True):
+        cfg = settings_for(resume_from_checkpoint="checkpoints", output_path=None, **run)
+        assert_same_weights(train(cfg), expected)
+    with pytest.raises(ValueError, match="of another run"):
+        train(settings_for(lr=5e-3, resume_from_checkpoint="checkpoints"))
+
+
+def test_a_signal_in_the_final_save_waits_for_it(settings_for, monkeypatch):
+    write = results.write_layer
+    monkeypatch.setattr(
+        results, "write_layer", lambda *a: signal.raise_signal(signal.SIGTERM) or write(*a)
+    )
+    transcoder = train(settings_for())
+    assert_same_weights(SAE.load_from_disk("output"), transcoder)
 
 
 def test_other_settings_or_data_do_not_resume(settings_for):

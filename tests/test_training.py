@@ -115,9 +115,12 @@ def test_bf16_keeps_float32_optimizer_state(device, settings_for, score):
     precision = {"dtype": "bfloat16", "autocast": True, "autocast_lm": True}
     loading = {"model_from_pretrained_kwargs": {"dtype": "bfloat16"}}
     runner = LanguageModelSAETrainingRunner(settings_for(device=device, **precision, **loading))
+    dtypes = set()
+    runner.trainers[1].optimizer.register_step_post_hook(
+        lambda adam, *_: dtypes.update(t.dtype for s in adam.state.values() for t in s.values())
+    )
     transcoder = runner.run()
-    state = runner.trainers[1].optimizer.state
-    assert {t.dtype for moments in state.values() for t in moments.values()} == {torch.float32}
+    assert dtypes == {torch.float32} and transcoder.device.type == device
     assert transcoder.dtype == SAE.load_from_disk("output").dtype == torch.bfloat16
     full = score(train(settings_for(output_path=None))).variance_explained
     assert score(transcoder).variance_explained == pytest.approx(full, abs=0.03)
@@ -186,12 +189,12 @@ def test_batches_really_hold_the_domains_tokens_evenly(settings_for, llama):
 def test_weighted_sources_and_held_out_prompts(settings_for, files):
     sources = [
         {"path": files["prose"], "weight": 1, "name": "prose"},
-        {"path": files["tools"], "weight": 3, "name": "tools"},
+        {"path": Path(files["tools"]), "weight": 3, "name": "tools"},
     ]
     sae = {
         "sources": sources,
         "exclude_prompts_paths": [write_jsonl(Path("probes.jsonl"), conversations(3))],
-        "eval_dataset_paths": [files["held_out"]],
+        "eval_dataset_paths": [Path(files["held_out"])],
     }
     train(settings_for(sae, dataset_path="", training_tokens=20_480))
     assert metrics()["share_by_source"] == {"prose": 0.25, "tools": 0.75}
@@ -227,6 +230,7 @@ def test_fine_tuning_starts_from_the_weights_and_improves_on_the_domain(
     sae = config(domain_dataset_path=files["tools"], domain_fraction=0.5)
     kept = train(settings_for(sae, from_pretrained_path="output", lr=1e-12, **unset))
     assert type(kept) is type(start)
+    assert options.items() <= kept.cfg.metadata.training_architecture_details.items()
     for key in ("W_enc", "b_enc", "W_dec", "b_dec", "W_skip"):
         torch.testing.assert_close(getattr(kept, key), getattr(start, key), atol=1e-5, rtol=1e-5)
 
@@ -245,7 +249,8 @@ def test_fine_tuning_a_released_id(settings_for, monkeypatch):
     model.tokenizer = tiny.tokenizer()
     release = "mi4toolcalling-qwen35-4b/blocks.28.mlp"
     cfg = settings_for(TopK(), hook_name="blocks.28.mlp", from_pretrained_path=release, lr=1e-12)
-    tuned = train(cfg, override_model=model)
+    with pytest.warns(UserWarning, match="a qwen3_5_text model|The transcoder's"):
+        tuned = train(cfg, override_model=model)
     assert (tuned.cfg.k, tuned.cfg.d_sae) == (250, 300)
     torch.testing.assert_close(tuned.W_enc.T, weights["W_enc"])
     assert tuned.cfg.metadata.release is None  # the card's figures are no longer its own
@@ -326,6 +331,8 @@ def test_wandb_gets_transcoder_metrics(settings_for, monkeypatch, llama):
         ({"domain_dataset_path": "empty.jsonl"}, {}, "empty.jsonl has no tokens"),
         ({"sources": [{"path": "a", "wieght": 1}]}, {}, "a path and a weight"),
         ({"sources": [{"path": "a", "weight": 2}]}, {}, "add up to 2"),
+        ({"eval_dataset_paths": ["empty.jsonl"]}, {}, "empty.jsonl has no tokens"),
+        ({"layers": [0, 2]}, {"hook_name": "blocks.1.mlp"}, "give one or the other"),
         ({}, {"dataset_path": ""}, "Give a dataset_path"),
         ({}, {"hook_name": "blocks.1.hook_resid_post"}, "must name an MLP"),
         ({}, {"hook_name": "blocks.9.mlp"}, "no layer 9"),

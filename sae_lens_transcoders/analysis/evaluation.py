@@ -1,41 +1,30 @@
 """How well a transcoder stands in for its MLP, on a corpus that is streamed once."""
 
 import math
-import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from sae_lens import Transcoder
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from sae_lens_transcoders.analysis.hooks import edit_mlp
+from sae_lens_transcoders.analysis.corpus import Corpus
+from sae_lens_transcoders.analysis.hooks import edit_mlp, free_site
 from sae_lens_transcoders.data.contexts import (
-    Context,
-    ContextStream,
-    Layout,
     TokenBatch,
-    in_batches,
-    start_token,
 )
 from sae_lens_transcoders.data.rows import Data, Source
-from sae_lens_transcoders.models.loading import tokenizer_of
 from sae_lens_transcoders.models.running import (
     StopForward,
     hooked,
     logits_of,
-    max_positions,
     watch_residual_norm,
     without_dropout,
 )
-from sae_lens_transcoders.models.sites import Model, site_of
+from sae_lens_transcoders.models.sites import Model
 from sae_lens_transcoders.ops.statistics import (
     OUTLIER_FACTOR,
     Reconstruction,
@@ -107,53 +96,25 @@ def evaluate(
         outlier_factor: How many times the median norm makes an attention sink; `inf` keeps them.
         progress: Show a progress bar.
     """
-    if isinstance(data, list | tuple) and any(map(_names_a_file, data[:1])):
-        raise ValueError("A list is read as rows of text. Call `evaluate` once for each file.")
-    if max_tokens is not None and max_tokens < 1:
-        raise ValueError(f"max_tokens must be positive, not {max_tokens}.")
-    source = data if isinstance(data, Source) else Source(data)
-    tally = _Tally(model, transcoder, losses, outlier_factor)
-    layout = _layout(model, transcoder, context_size)
-    contexts = _counted_contexts(source, layout, max_tokens, tally.left_out)
-    bar = tqdm(desc=f"Evaluating {source}", total=max_tokens, unit="token", disable=not progress)
-    with without_dropout(model), bar:
-        while some := list(islice(contexts, 64)):
-            for batch in in_batches(some, batch_tokens):
-                tally.add(batch)
-                bar.update(int(batch.counted.sum()))
-    return tally.result(str(source))
-
-
-def _names_a_file(item: Any) -> bool:
-    return isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113
-
-
-def _layout(model: Model, transcoder: Transcoder, context_size: int | None) -> Layout:
-    metadata, tokenizer = transcoder.cfg.metadata, tokenizer_of(model)
-    limit = max_positions(model)
-    if context_size is None:
-        context_size = min(metadata.context_size or 128, limit)
-    prepend_bos = metadata.prepend_bos is not False
-    return Layout(tokenizer, context_size, limit, prepend_bos, start_token(tokenizer))
-
-
-def _counted_contexts(
-    source: Source, layout: Layout, max_tokens: int | None, left_out: Counter[str]
-) -> Iterator[tuple[Context, Tensor]]:
-    n_tokens = 0
-    for context in ContextStream(source, layout):
-        counted = layout.counted(context, left_out)
-        if counted.any():
-            yield context, counted
-        n_tokens += int(counted.sum())
-        if max_tokens is not None and n_tokens >= max_tokens:
-            return
+    corpus = Corpus(data, model, transcoder, context_size, max_tokens)
+    tally = _Tally(model, transcoder, losses, outlier_factor, corpus.left_out)
+    with without_dropout(model):
+        for batch in corpus.batches(batch_tokens, progress):
+            tally.add(batch)
+    return tally.result(str(corpus.source))
 
 
 class _Tally:
-    def __init__(self, model: Model, transcoder: Transcoder, losses: bool, factor: float) -> None:
-        self.left_out: Counter[str] = Counter()
-        self._model, self._transcoder, self._site = model, transcoder, site_of(model, transcoder)
+    def __init__(
+        self,
+        model: Model,
+        transcoder: Transcoder,
+        losses: bool,
+        factor: float,
+        left_out: Counter[str],
+    ) -> None:
+        self.left_out = left_out
+        self._model, self._transcoder, self._site = model, transcoder, free_site(model, transcoder)
         self._losses, self._outlier_factor = losses, factor
         self._reconstruction = Reconstruction()
         self._firing_counts = torch.zeros(transcoder.cfg.d_sae, dtype=torch.long)

@@ -1,6 +1,6 @@
 """TransformerLens hooks that put a transcoder into a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -23,9 +23,7 @@ def splice(model: Model, transcoder: Transcoder, error_term: bool = False) -> li
         error_term: Add what the transcoder misses, as a constant. The output is then the model's
             own, bit for bit, while gradients and edits to the features go through the transcoder.
     """
-    site = site_of(model, transcoder)
-    if hugging_face_model(model) is None and site.y_hook not in model.hook_dict:
-        raise ValueError(f"An SAE is attached at {site.y_hook}. Call `model.reset_saes()` first.")
+    site = free_site(model, transcoder)
 
     def replace(x: Tensor, y: Tensor) -> Tensor:
         return predict(transcoder, x).to(y)
@@ -42,6 +40,14 @@ def splice(model: Model, transcoder: Transcoder, error_term: bool = False) -> li
         return y.detach() + (output - unedited).to(y)
 
     return edit_mlp(site, replace_and_add_error if error_term else replace)
+
+
+def free_site(model: Model, transcoder: Transcoder) -> Site:
+    site = site_of(model, transcoder)
+    # TransformerLens 3 would ignore a hook whose point an SAE has replaced.
+    if hugging_face_model(model) is None and site.y_hook not in model.hook_dict:
+        raise ValueError(f"An SAE is attached at {site.y_hook}. Call `model.reset_saes()` first.")
+    return site
 
 
 def edit_mlp(site: Site, edit: Callable[[Tensor, Tensor], Tensor]) -> list[Hook]:
@@ -80,3 +86,14 @@ class LastListener:
     def _stop(self) -> None:
         if self._handle is not None:
             self._handle.remove()
+
+
+def by_layer(model: Model, transcoders: Transcoder | Iterable[Transcoder]) -> dict[int, Transcoder]:
+    """One or several transcoders in the order of their layers, each checked against the model."""
+    if isinstance(transcoders, Mapping):  # as a run of several layers returns them
+        transcoders = transcoders.values()
+    found: dict[int, Transcoder] = {}
+    for transcoder in [transcoders] if isinstance(transcoders, Transcoder) else transcoders:
+        if found.setdefault(site_of(model, transcoder).layer, transcoder) is not transcoder:
+            raise ValueError(f"Two transcoders are for layer {site_of(model, transcoder).layer}.")
+    return dict(sorted(found.items()))

@@ -13,9 +13,9 @@ from sae_lens import (
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.tables import print_evaluations, print_table
 from sae_lens_transcoders.data.python_docs import docstrings
+from sae_lens_transcoders.files import free_name
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.loading import usable_device
-from sae_lens_transcoders.training.results import free_name
 
 _PROMPT = "Return a new list containing all items from the"
 _HELD_OUT_TEXTS = 60

@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")
     try:
         import_module(f"sae_lens_transcoders.cli.{args.command}_command").run(args)
-    except (ValueError, OSError, FloatingPointError, argparse.ArgumentError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError, argparse.ArgumentError) as error:
         print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -11,13 +12,28 @@ from sae_lens_transcoders.plugin import parse_training_flags
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 
+# Settings whose YAML values have no spelling as flags.
+_TAKEN_AS_THEY_ARE = (
+    *("checkpoint_path", "output_path", "sequence_separator_token"),
+    *("seqpos_slice", "exclude_special_tokens"),
+)
+
 
 def run(args: Namespace) -> None:
-    flags = [*(_flags_in(Path(args.config)) if args.config else []), *args.flags]
+    settings = _read(Path(args.config)) if args.config else {}
+    literal = {
+        name: settings.pop(name)
+        for name in _TAKEN_AS_THEY_ARE
+        if isinstance(settings.get(name, ""), list | None)
+    }
+    flags = [*(word for item in settings.items() for word in _flag(*item)), *args.flags]
     if "--help" in flags or "-h" in flags or not flags:
         print("--config FILE reads any of these flags from YAML; those given here outrank it.\n")
         flags.append("--help")
     cfg = parse_training_flags(["--architecture", "topk_transcoder", *flags])
+    for name, value in literal.items():
+        if f"--{name}" not in (flag.partition("=")[0] for flag in args.flags):
+            setattr(cfg, name, value)
     if not isinstance(cfg.sae, TrainingTranscoderConfig):
         raise ValueError(f"The architecture {cfg.sae.architecture()} is not a transcoder.")
     try:
@@ -27,14 +43,29 @@ def run(args: Namespace) -> None:
         raise KeyboardInterrupt from None
 
 
-def _flags_in(file: Path) -> list[str]:
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and reads 5e-4 and 1e6 as the numbers that people mean."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{repeated[0]} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"\d+\.?\d*[eE][-+]?\d+$"), None
+)
+
+
+def _read(file: Path) -> dict[str, Any]:
     try:
-        settings = yaml.safe_load(file.read_bytes())
+        settings = yaml.load(file.read_bytes(), _Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{file} is not valid YAML: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file} must map the names of flags to their values.")
-    return [word for name, value in settings.items() for word in _flag(str(name).lower(), value)]
+    return {str(name).lower(): value for name, value in settings.items()}
 
 
 def _flag(name: str, value: Any) -> list[str]:
@@ -48,4 +79,6 @@ def _flag(name: str, value: Any) -> list[str]:
 
 
 def _word(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)

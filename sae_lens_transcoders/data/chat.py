@@ -1,8 +1,10 @@
 """Conversations in the OpenAI shape, rendered by the model's own chat template."""
 
 import re
+import warnings
 from typing import Any
 
+from sae_lens_transcoders.data import mistral
 from sae_lens_transcoders.data.rows import parse_json
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
@@ -18,29 +20,48 @@ def read_messages(messages: Any) -> list[dict[str, Any]]:
 
 def render(tokenizer: Any, messages: list[dict[str, Any]], tools: Any = None) -> list[int]:
     """Token ids. If the model is to speak next, they end where its answer would start."""
-    if tokenizer.chat_template is None and not _is_mistral_common(tokenizer):
-        raise ValueError("it is a conversation, but the model's tokenizer has no chat template")
     tools = _parsed(tools or [], "`tools`")
-    if not isinstance(tools, list):
-        raise ValueError("`tools` is not a list")
-    answered = messages[-1]["role"] == "assistant"
+    tools = [_parsed(tool, "a tool") for tool in tools] if isinstance(tools, list) else [None]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError("`tools` is not a list of objects")
+    if not (tokenizer.chat_template or mistral.is_mistral(tokenizer)):
+        raise ValueError("it is a conversation, but the model's tokenizer has no chat template")
     try:
-        return tokenizer.apply_chat_template(
+        if mistral.is_mistral(tokenizer):
+            tokenizer = mistral.for_any_conversation(tokenizer)
+            messages, tools = mistral.conforming(messages, tools)
+        tokens = tokenizer.apply_chat_template(
             messages,
-            tools=[_parsed(tool, "a tool") for tool in tools] or None,
-            add_generation_prompt=not answered,
+            tools=tools or None,
+            add_generation_prompt=messages[-1]["role"] != "assistant",
             return_dict=False,
         )
     except Exception as error:  # a template can raise anything
         raise ValueError(f"the chat template refuses it ({error})") from None
+    _warn_of_omissions(tokenizer.decode(tokens), messages, tools)
+    return tokens
+
+
+def _warn_of_omissions(text: str, messages: list[dict[str, Any]], tools: list[Any]) -> None:
+    """A template skips in silence what its model was not trained to read."""
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    parts = [("tools", tool.get("function", tool).get("name", "")) for tool in tools]
+    parts += [("tool calls", call["function"]["name"]) for call in calls]
+    # Not the assistant's text: many templates drop its earlier reasoning on purpose.
+    parts += [(f"{m['role']} turns", m["content"]) for m in messages if m["role"] != "assistant"]
+    for kind, part in parts:
+        if (word := re.search(r"[A-Za-z]+", str(part))) and word[0] not in text:
+            warnings.warn(f"The model's chat template leaves out {kind}.", stacklevel=1)
 
 
 def user_turn_pattern(tokenizer: Any) -> re.Pattern[str] | None:
     """Finds the user's turns in rendered text, by the marks that the template puts around them."""
     turns = [{"role": r, "content": f"@{i}@"} for i, r in enumerate(["user", "assistant", "user"])]
+    if mistral.is_mistral(tokenizer):
+        tokenizer = mistral.for_any_conversation(tokenizer)
     try:
         two, three = (
-            tokenizer.apply_chat_template(turns[:n], tokenize=False, add_generation_prompt=False)
+            tokenizer.decode(tokenizer.apply_chat_template(turns[:n], return_dict=False))
             for n in (2, 3)
         )
     except Exception:  # no template, so nothing was rendered by one
@@ -54,10 +75,6 @@ def user_turn_pattern(tokenizer: Any) -> re.Pattern[str] | None:
     return re.compile(f"{re.escape(opening)}(.*?)(?:{ending}|$)", re.DOTALL)
 
 
-def _is_mistral_common(tokenizer: Any) -> bool:
-    return type(tokenizer).__name__ == "MistralCommonBackend"
-
-
 def _parsed(value: Any, name: str) -> Any:
     return parse_json(value, name) if isinstance(value, str) else value
 
@@ -66,9 +83,12 @@ def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, dict):
         raise ValueError("a message is not an object")
     message = {key.lower(): value for key, value in message.items() if value is not None}
+    if "role" not in message:
+        raise ValueError(f"a message has {list(message)}, but needs `role` and `content`")
+    if "function_call" in message:
+        message.setdefault("tool_calls", [message.pop("function_call")])
     role = str(message.get("role")).strip().lower()
     if role not in _ROLES:
-        # Many templates would drop such a message without a word.
         raise ValueError(f"a message's role is {message.get('role')!r}, not one of {_ROLES}")
     calls = _parsed(message.pop("tool_calls", None) or [], "`tool_calls`")
     if "content" not in message and not calls:

@@ -4,6 +4,7 @@ Text is packed into contexts of equal length. A row of token ids is cut to that 
 packed. A conversation is one context, whole and alone.
 """
 
+import weakref
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
@@ -78,7 +79,8 @@ class ContextStream:
     def __init__(self, source: Source, layout: Layout, held_out: HeldOutPrompts | None = None):
         self.source, self._layout, self._held_out = source, layout, held_out
         self.rows_read = self.rows_left_out = 0
-        self._rows = iter(source)
+        self._rows: Any = iter(source)
+        weakref.finalize(self, self._rows.close)  # at exit, while `datasets` is still whole
         self._last_row: Row | None = None
         self._ready: deque[Context] = deque()
         self._open: list[int] = []

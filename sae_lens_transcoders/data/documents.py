@@ -35,7 +35,7 @@ def column(row: Row, content: str) -> Any:
 
 def read_document(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Document:
     tokens, messages, text = (column(row, content) for content in _COLUMNS)
-    if tokens is not None:
+    if tokens is not None and not (isinstance(tokens, int) and (messages or text)):  # not a count
         return Document("conversation" if messages else "tokens", _ids(row, tokens, len(tokenizer)))
     if messages is None:
         if not isinstance(text, str):

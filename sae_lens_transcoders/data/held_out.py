@@ -16,6 +16,7 @@ from sae_lens_transcoders.data.documents import column, naming, read_document
 from sae_lens_transcoders.data.rows import Row, Source
 
 DISTINCTIVE_WORDS = 6
+MAX_PHRASES = 3_000_000
 _PROMPT_COLUMNS = ("clean", "corrupt", "prompt")
 # Chinese and Japanese put no spaces between words, so there a character counts as one.
 _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
@@ -33,17 +34,24 @@ class HeldOutPrompts:
 
     def repeated_by(self, row: Row) -> bool:
         requests = self._requests(row)
-        return "".join(requests) in self._whole_prompts or any(map(self._overlaps, requests))
+        is_equal = not self._whole_prompts.isdisjoint(["".join(requests), *requests])
+        return is_equal or any(map(self._overlaps, requests))
 
     def _add(self, prompt: Row) -> bool:
         with naming(prompt):
             requests = self._requests(prompt)
-        if requests:
-            self._whole_prompts.add("".join(requests))
-        for request in requests:
+        if not requests:
+            return False
+        self._whole_prompts.add("".join(requests))
+        # Other turns are follow-ups, such as "yes, go ahead", that unrelated conversations share.
+        for request in {requests[0], max(requests, key=len)}:
             for phrase in _phrases(request):
                 self._requests_by_phrase[phrase].add(request)
-        return bool(requests)
+        if len(self._requests_by_phrase) > MAX_PHRASES:
+            raise ValueError(
+                f"{prompt.place}: held-out prompts may have {MAX_PHRASES:,} words in all."
+            )
+        return True
 
     def _overlaps(self, request: str) -> bool:
         near = set().union(*(self._requests_by_phrase.get(p, ()) for p in _phrases(request)))
@@ -62,9 +70,10 @@ class HeldOutPrompts:
 
 
 def _prompts(row: Row) -> list[Row]:
-    """The row itself, or the prompts that it holds, as a contrast pair does."""
+    """The row itself, and the prompts that it holds, as a contrast pair does."""
     held = [row.fields[name] for name in _PROMPT_COLUMNS if name in row.fields]
-    return [Row.of(row.place, prompt) for prompt in held] or [row]
+    has_more = any(column(row, content) is not None for content in ("messages", "text", "tokens"))
+    return [Row.of(row.place, prompt) for prompt in held] + ([row] if has_more or not held else [])
 
 
 def _phrases(request: str) -> Iterator[int]:

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ MAX_JSON_BYTES = 256 * 2**20
 """A .json file has to be parsed whole."""
 
 _FILE_TYPES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt")
+_SPLITS = (datasets.DatasetDict, datasets.IterableDatasetDict)
 
 Data = str | Path | Iterable[Any]
 """A local file or folder, a hub data set's name, a `datasets` object, or a list of rows."""
@@ -46,6 +48,16 @@ class Source:
     split: str = "train"
     streaming: bool = True
 
+    def __post_init__(self) -> None:
+        data = self.data
+        if hasattr(data, "keys") and not isinstance(data, _SPLITS):
+            raise ValueError(
+                f"A {type(data).__name__} would be read as its keys. Pass a list of rows, or a "
+                "`datasets.Dataset`."
+            )
+        if isinstance(data, list | tuple) and any(map(_names_a_file, data[:1])):
+            raise ValueError("A list is read as rows of text, so it cannot name files.")
+
     def __str__(self) -> str:
         return str(self.data) if isinstance(self.data, str | Path) else "the data passed in"
 
@@ -65,7 +77,7 @@ class Source:
         )
 
     def _table_rows(self, table: Any) -> Iterator[Row]:
-        if isinstance(table, datasets.DatasetDict | datasets.IterableDatasetDict):
+        if isinstance(table, _SPLITS):
             table = table[self.split]
         from_arrow = isinstance(table, datasets.Dataset | datasets.IterableDataset)
         for number, value in enumerate(table, 1):
@@ -97,6 +109,10 @@ def parse_json(text: str, place: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{place} is not valid JSON: {error}.") from None
+
+
+def _names_a_file(item: Any) -> bool:
+    return isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113
 
 
 def _stream(builder: str, path: Path, **options: Any) -> Iterable[Any]:

@@ -58,7 +58,10 @@ def locate(source: str | Path, layer: int | None = None) -> Path:
     path = Path(source).expanduser()
     if not path.exists():
         if entry := released_as(str(source), layer):
-            return Path(hf_hub_download(entry.repo_id, entry.path))
+            try:
+                return Path(hf_hub_download(entry.repo_id, entry.path))
+            except OSError as error:
+                raise OSError(f"Cannot get {entry.path} from {entry.repo_id}: {error}") from error
         hint = f" Did you mean {near}?" if (near := nearest_release(str(source))) else ""
         raise FileNotFoundError(f"{source} is not a file, a folder or a released id.{hint}")
     if path.is_file():

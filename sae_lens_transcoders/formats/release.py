@@ -1,15 +1,19 @@
 """The MI4ToolCalling release's `transcoder_layer<N>.pt` files."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import hf_hub_download
+from sae_lens import Transcoder
 from sae_lens.util import str_to_dtype
 from torch import Tensor
 
+from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.catalog import released_at
 from sae_lens_transcoders.formats.metadata import config_dict, site_metadata
 from sae_lens_transcoders.formats.torch_archive import (
@@ -19,10 +23,13 @@ from sae_lens_transcoders.formats.torch_archive import (
     as_plain,
     as_tensor,
 )
+from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.transcoder import (
     SignedTopKTranscoderConfig,
     SparseReLUTranscoderConfig,
     SparseTopKTranscoderConfig,
+    activation_of,
 )
 
 TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
@@ -102,6 +109,12 @@ class ReleaseFile:
     def _activation(self, args: dict[Any, Any] | None, asked: int | None) -> tuple[int, bool]:
         if args is not None:
             k = _whole_number(args.get("topk"), "args.topk") or 0
+            if "topk" not in args and self.released and self.released.k:
+                warnings.warn(
+                    f"{self.path} is read as ReLU, because its `args` have no `topk`; the card "
+                    f"says TopK-{self.released.k}. Check it with `sae-lens-transcoders eval`.",
+                    stacklevel=2,
+                )
         elif asked is not None:
             k = asked
         elif self.released:
@@ -162,6 +175,29 @@ def _whole_number(value: Any, name: str) -> int | None:
     if value is not None and (type(value) is not int or value < 0):
         raise ValueError(f"its {name} is {getattr(value, 'name', value)!r}, not a whole number")
     return value
+
+
+def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
+    """Write `transcoder_layer<N>.pt` into a folder, in the release's format, and return its path."""
+    activation, layer = activation_of(transcoder), layer_named(transcoder.cfg.metadata.hook_name)
+    if activation is None or layer is None or set(transcoder.state_dict()) != set(TENSORS):
+        raise ValueError(
+            "The release's format holds only ReLU and TopK transcoders of an MLP, without a skip "
+            f"connection, and this is a {type(transcoder).__name__} at "
+            f"{transcoder.cfg.metadata.hook_name}."
+        )
+    args: dict[str, Any] = {"topk": None}
+    if isinstance(activation, TopK):
+        args = {
+            "topk": activation.k,
+            "topk_input": "preactivation" if activation.signed else "relu",
+        }
+    weights = {**transcoder.state_dict(), "W_enc": transcoder.W_enc.detach().T}
+    weights = {name: weight.cpu().contiguous() for name, weight in weights.items()}
+    path = Path(folder, f"transcoder_layer{layer}.pt")
+    with staged_file(path) as file:
+        torch.save({"transcoder": weights, "args": args, "layer": layer}, file)
+    return path
 
 
 def load_from_hub(

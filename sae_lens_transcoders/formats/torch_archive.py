@@ -6,6 +6,7 @@ inert dict of its attributes. Only the tensors that are asked for are then mappe
 """
 
 import io
+import mmap
 import pickle
 import struct
 import zipfile
@@ -146,11 +147,16 @@ class TorchArchive:
         start, size = self._start_of(name), self._records[name].file_size
         if start + size > self.path.stat().st_size:
             raise ValueError(f"it is truncated, inside its record {name}")
+        # The record alone: Linux refuses a private mapping that is larger than its memory.
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            pages = mmap.mmap(
+                file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=start - lead
+            )
         try:
-            pages = torch.UntypedStorage.from_file(str(self.path), False, start + size)
-            flat = torch.empty(0, dtype=stored.dtype).set_(pages[start : start + size])
+            flat = torch.frombuffer(pages, dtype=stored.dtype, offset=lead)
             tensor = flat.as_strided(stored.shape, stored.stride, stored.offset)
-        except (RuntimeError, TypeError) as error:
+        except (RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"its record {name} does not hold its tensor ({error})") from None
         if tensor.numel() > len(flat):
             raise ValueError(f"its record {name} is smaller than its tensor {stored.shape}")

@@ -10,12 +10,14 @@ class Architecture(NamedTuple):
     blocks: str = "model.layers"
     norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
+    final_norm: str = "norm"
+    """Beside the blocks."""
 
 
 _MULTIMODAL = Architecture(blocks="model.language_model.layers")
 
 ARCHITECTURES = {
-    "gpt2": Architecture(blocks="transformer.h", norm="ln_2"),
+    "gpt2": Architecture(blocks="transformer.h", norm="ln_2", final_norm="ln_f"),
     "granite": Architecture(),
     "granitemoehybrid": Architecture(mlp="shared_mlp"),
     "llama": Architecture(),

@@ -2,11 +2,13 @@
 
 from typing import Any, Literal
 
+import psutil
 import sae_lens
 import torch
 from sae_lens.util import str_to_dtype
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoTokenizer,
     Mistral3ForConditionalGeneration,
@@ -14,6 +16,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from sae_lens_transcoders.models import precision
 from sae_lens_transcoders.models.sites import Model, name_of
 
 ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
@@ -25,6 +28,7 @@ def load_model(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype = "float32",
     model_class_name: ModelClass = "TransformerBridge",
+    compute_in_float32: bool | None = None,
     **from_pretrained_kwargs: Any,
 ) -> Model:
     """Load a model for use with transcoders: no vision tower, no folding and no centring.
@@ -36,6 +40,8 @@ def load_model(
         model_class_name: "TransformerBridge" gives an `SAETransformerBridge`, "HookedTransformer"
             (TransformerLens 3) a `HookedSAETransformer`, and "AutoModelForCausalLM" the plain
             Hugging Face model.
+        compute_in_float32: Keep 16-bit matrices, but widen each as it is used. By default, for a
+            bf16 model on a CPU without bf16 instructions. Not for a HookedTransformer.
         **from_pretrained_kwargs: Passed to Hugging Face's `from_pretrained`.
     """
     if model_class_name not in ModelClass.__args__:  # type: ignore[attr-defined]
@@ -47,16 +53,35 @@ def load_model(
     model = _load_text_model(name, dtype=dtype, **from_pretrained_kwargs)
     if device is not None:
         model.to(device)
-    if model_class_name == "AutoModelForCausalLM":
-        return model
-    tokenizer = load_tokenizer(name, **from_pretrained_kwargs)
-    if model_class_name == "HookedTransformer":
-        return _as_hooked_transformer(lens_class, name, model, tokenizer)
-    # Given a text model, TransformerLens looks for no image processor, and so does not try to
-    # install torchvision.
-    return sae_lens.SAETransformerBridge.boot_transformers(
-        name, hf_model=model, tokenizer=tokenizer, device=device, dtype=None
-    )
+    if compute_in_float32 is None:
+        is_slow = model.dtype == torch.bfloat16 and not precision.has_bf16_instructions()
+        compute_in_float32 = is_slow and device == "cpu"
+    loaded = model
+    if model_class_name != "AutoModelForCausalLM":
+        tokenizer = load_tokenizer(name, **from_pretrained_kwargs)
+        if model_class_name == "HookedTransformer":
+            return _as_hooked_transformer(lens_class, name, model, tokenizer)
+        # Given a text model, TransformerLens looks for no image processor, and so does not try to
+        # install torchvision.
+        loaded = sae_lens.SAETransformerBridge.boot_transformers(
+            name, hf_model=model, tokenizer=tokenizer, device=device, dtype=None
+        )
+    if compute_in_float32 and model.dtype.itemsize == 2:
+        precision.compute_in_float32(model)
+    return loaded
+
+
+def load_to_measure(
+    name: str, device: str | None, dtype: str | None, model_class_name: ModelClass
+) -> Model:
+    """On a CPU, computing in float32 however large the model is. Elsewhere, at its own dtype."""
+    device = usable_device(device)
+    if dtype is not None or working_dtype(device) != "float32":
+        return load_model(name, device, dtype or "auto", model_class_name)
+    with torch.device("meta"):
+        size = AutoModel.from_config(AutoConfig.from_pretrained(name)).num_parameters()
+    dtype = "float32" if 4 * size < psutil.virtual_memory().total / 2 else "auto"
+    return load_model(name, device, dtype, model_class_name, compute_in_float32=True)
 
 
 def usable_device(device: str | torch.device | None) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from sae_lens_transcoders.models.sites import Model, Site, config_of, hugging_face_model
 
@@ -51,13 +52,18 @@ def max_positions(model: Model) -> int:
     return model.cfg.n_ctx if config is None else config.get_text_config().max_position_embeddings
 
 
-def logits_of(model: Model, tokens: Tensor) -> Tensor:
-    """(batch, position, vocabulary). Padding must be on the right, where no real token sees it."""
+def logits_of(model: Model, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+    """(batch, position, vocabulary). Padding on the right needs no mask: no real token sees it."""
     if (plain := hugging_face_model(model)) is not None:
-        return plain(tokens.to(plain.device), use_cache=False).logits
+        mask = None if mask is None else mask.to(plain.device)
+        # As in generation, a row's positions count from its first real token.
+        places = {} if mask is None else {"position_ids": (mask.cumsum(1) - 1).clamp_min(0)}
+        return plain(tokens.to(plain.device), attention_mask=mask, use_cache=False, **places).logits
     tokens = tokens.to(model.cfg.device)
     # Without a mask, TransformerLens may take a leading BOS for padding.
-    return model(tokens, attention_mask=torch.ones_like(tokens))
+    return model(
+        tokens, attention_mask=torch.ones_like(tokens) if mask is None else mask.to(tokens)
+    )
 
 
 class MlpInput(NamedTuple):
@@ -74,7 +80,9 @@ def watch_residual_norm(site: Site, listener: Callable[[Tensor], None]) -> Any:
 
 
 @torch.no_grad()
-def mlp_inputs(model: Model, sites: Sequence[Site], tokens: Tensor) -> list[MlpInput]:
+def mlp_inputs(
+    model: Model, sites: Sequence[Site], tokens: Tensor, mask: Tensor | None = None
+) -> list[MlpInput]:
     """The input of each site, in rising order of layer; the model stops before the last MLP."""
     inputs: list[Tensor] = []
     norms: list[Tensor] = []
@@ -88,5 +96,16 @@ def mlp_inputs(model: Model, sites: Sequence[Site], tokens: Tensor) -> list[MlpI
         for site in sites:
             stack.enter_context(watch_residual_norm(site, norms.append))
             stack.enter_context(site.watch_x(record))
-        logits_of(model, tokens)
+        logits_of(model, tokens, mask)
     return [MlpInput(*pair) for pair in zip(inputs, norms, strict=True)]
+
+
+@torch.no_grad()
+def greedy_continuation(model: PreTrainedModel, prompts: Tensor, n_tokens: int) -> Tensor:
+    """(batch, n_tokens), whatever sampling the model's own generation config asks for."""
+    new, cache = [prompts.to(model.device)], None
+    for _ in range(n_tokens):
+        output = model(new[-1], past_key_values=cache, use_cache=True, logits_to_keep=1)
+        new.append(output.logits.argmax(-1).to(model.device))
+        cache = output.past_key_values
+    return torch.cat(new[1:], dim=1)

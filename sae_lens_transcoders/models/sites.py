@@ -43,6 +43,8 @@ class Site:
     early_hook: str
     """A hook that fires before x exists."""
     y_hook: str
+    residual_scale: float
+    """What y is multiplied by as it is added to the residual stream."""
 
     def watch_x(self, listener: Callable[[Tensor], None]) -> RemovableHandle:
         """Call `listener` with x, as the hooks that are in place by now leave it."""
@@ -57,11 +59,40 @@ def hugging_face_model(model: Model) -> PreTrainedModel | None:
     return model if isinstance(model, PreTrainedModel) else None
 
 
+def underlying_model(model: Model) -> PreTrainedModel | None:
+    """The Hugging Face model that does the work, which all but a HookedTransformer have."""
+    is_bridge = isinstance(model, TransformerBridge)
+    return hugging_face_model(model.original_model if is_bridge else model)
+
+
 def config_of(model: Model) -> PreTrainedConfig | None:
-    """The Hugging Face config, which all but a HookedTransformer have."""
-    if isinstance(model, TransformerBridge):
-        return getattr(model.original_model, "config", None)
-    return plain.config if (plain := hugging_face_model(model)) is not None else None
+    return None if (plain := underlying_model(model)) is None else plain.config
+
+
+def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
+    return list(model.get_submodule(architecture_of(model.config).blocks).children())
+
+
+def block_input_hook(model: Model, layer: int) -> str:
+    """The residual stream as it enters a block, from the second block on."""
+    plain = hugging_face_model(model)
+    n_layers = model.cfg.n_layers if plain is None else len(blocks_of(plain))
+    if not 1 <= layer < n_layers:
+        raise ValueError(f"The layer must be from 1 to {n_layers - 1}, not {layer}.")
+    if plain is not None:
+        return f"{architecture_of(plain.config).blocks}.{layer - 1}"
+    return (
+        f"blocks.{layer}.{'hook_in' if isinstance(model, TransformerBridge) else 'hook_resid_pre'}"
+    )
+
+
+def readout_of(model: Model) -> tuple[nn.Module, nn.Module]:
+    """The final norm and the unembedding."""
+    if (plain := hugging_face_model(model)) is None:
+        return model.ln_final, model.unembed
+    names = architecture_of(plain.config)
+    norm = f"{names.blocks.rpartition('.')[0]}.{names.final_norm}"
+    return plain.get_submodule(norm), plain.get_submodule("lm_head")
 
 
 def name_of(model: Model) -> str:
@@ -125,13 +156,22 @@ def site_of(model: Model, transcoder: Transcoder) -> Site:
     except ValueError as error:
         call = f'sae_lens_transcoders.load_model("{metadata.model_name or name_of(model)}")'
         raise ValueError(f"{error} Load the transcoder's own model with {call}.") from None
-    if metadata.model_type and model_type_of(model) not in (None, metadata.model_type):
+    warn_of_other_family(transcoder, name_of(model), model_type_of(model))
+    return site
+
+
+def warn_of_other_family(transcoder: Transcoder, model_name: str, model_type: str | None) -> None:
+    metadata = transcoder.cfg.metadata
+    if metadata.model_type and model_type not in (None, metadata.model_type):
         warnings.warn(
             f"This transcoder is for {metadata.model_name}, a {metadata.model_type} model, "
-            f"but {name_of(model)} is a {model_type_of(model)} model.",
-            stacklevel=3,
+            f"but {model_name} is a {model_type} model.",
+            stacklevel=1,
         )
-    return site
+
+
+def _residual_scale(model: Model) -> float:
+    return getattr(config_of(model), "residual_multiplier", 1.0)
 
 
 def _names_an_mlp(model: Model, layer: int, x_name: str, y_name: str | None) -> bool:
@@ -141,17 +181,16 @@ def _names_an_mlp(model: Model, layer: int, x_name: str, y_name: str | None) -> 
         return y_name in (None, bridge_hooks(layer)[1], bridge_hooks(layer, "granitemoehybrid")[1])
     if (config := config_of(model)) is None:
         return not model.cfg.use_normalization_before_and_after
-    return config.model_type in ARCHITECTURES and getattr(config, "residual_multiplier", 1) == 1
+    return config.model_type in ARCHITECTURES and _residual_scale(model) == 1
 
 
 def _hugging_face_site(model: PreTrainedModel, layer: int) -> Site:
     names = architecture_of(model.config)
-    require_layer(layer, len(list(model.get_submodule(names.blocks).children())), name_of(model))
+    require_layer(layer, len(blocks_of(model)), name_of(model))
     norm, mlp = (f"{names.blocks}.{layer}.{name}" for name in (names.norm, names.mlp))
     d_model = model.config.get_text_config().hidden_size
-    return Site(
-        layer, d_model, model.get_submodule(norm), model.get_submodule(mlp), None, norm, mlp
-    )
+    modules = model.get_submodule(norm), model.get_submodule(mlp)
+    return Site(layer, d_model, *modules, None, norm, mlp, _residual_scale(model))
 
 
 def _lens_site(model: Model, layer: int) -> Site:
@@ -164,7 +203,16 @@ def _lens_site(model: Model, layer: int) -> Site:
         early_hook, y_hook, mlp = "ln1.hook_scale", residual_write_hook(layer), block.mlp
     x_point = getattr(mlp, "hook_in", None)
     early_hook = f"blocks.{layer}.{early_hook}"
-    return Site(layer, model.cfg.d_model, block.ln2, mlp, x_point, early_hook, y_hook)
+    return Site(
+        layer,
+        model.cfg.d_model,
+        block.ln2,
+        mlp,
+        x_point,
+        early_hook,
+        y_hook,
+        _residual_scale(model),
+    )
 
 
 def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | None) -> Site:
@@ -178,7 +226,8 @@ def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | Non
     for name in (x_name, y_name):
         if name not in hooks:
             raise ValueError(f"{name_of(model)} has no hook {name}.")
-    return replace(site, x_point=hooks[x_name], y_hook=hooks[y_name].name)
+    scale = 1.0 if y_name == residual_write_hook(layer) else site.residual_scale
+    return replace(site, x_point=hooks[x_name], y_hook=hooks[y_name].name, residual_scale=scale)
 
 
 @torch.no_grad()

@@ -35,6 +35,22 @@ class SparseCode:
         """(features,): on how many tokens each feature is not zero."""
         return self.pattern.column_sums((self.values != 0).long())
 
+    def of(self, features: Tensor) -> Tensor:
+        """(tokens, len(features)): the activations of just these, which must be distinct."""
+        (n_tokens, n_features), n_wanted = self.pattern.shape, len(features)
+        # All other features land in one spare column.
+        slots = features.new_full((n_features,), n_wanted)
+        slots[features] = torch.arange(n_wanted, device=features.device)
+        places = self.pattern.rows, slots[self.pattern.columns]
+        return self.values.new_zeros(n_tokens, n_wanted + 1).index_put(places, self.values)[:, :-1]
+
+    def to_sparse(self) -> Tensor:
+        active = self.values != 0
+        places = torch.stack([self.pattern.rows, self.pattern.columns])[:, active]
+        return torch.sparse_coo_tensor(
+            places, self.values[active], self.pattern.shape, check_invariants=False
+        )
+
 
 @dataclass(frozen=True)
 class DenseCode:
@@ -50,6 +66,12 @@ class DenseCode:
 
     def firing_counts(self) -> Tensor:
         return self.values.count_nonzero(0)
+
+    def of(self, features: Tensor) -> Tensor:
+        return self.values[:, features]
+
+    def to_sparse(self) -> Tensor:
+        return self.values.to_sparse()
 
 
 Code = SparseCode | DenseCode

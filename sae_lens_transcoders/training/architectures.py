@@ -14,6 +14,8 @@ from sae_lens_transcoders.training.config import (
     TrainingTranscoderConfig,
 )
 
+DEFAULT_L1_COEFFICIENT = 0.1
+
 
 class Sparsity(nn.Module):
     """How an architecture keeps its code sparse. Its buffers are part of a checkpoint."""
@@ -96,7 +98,8 @@ class PenalisedSparsity(Sparsity):
 
     def coefficient(self, step: int) -> Tensor:
         warmed_up = min(1.0, (step + 1) / max(1, self.cfg.l1_warm_up_steps or 0))
-        return self.cfg.l1_coefficient * warmed_up * (self.error + self.summed_error).exp()
+        weight = self.cfg.l1_coefficient or DEFAULT_L1_COEFFICIENT
+        return weight * warmed_up * (self.error + self.summed_error).exp()
 
     def penalty(self, code: Code, W_dec: Tensor, y_spread: Tensor, step: int) -> Tensor:
         strengths = code.scaled(W_dec.norm(dim=1) / y_spread)
@@ -111,7 +114,7 @@ class PenalisedSparsity(Sparsity):
 
 
 def sparsity_for(cfg: TrainingTranscoderConfig) -> Sparsity:
-    """`cfg` must have no setting left at None."""
+    """`cfg` must be completed."""
     settings: Any = cfg
     if isinstance(cfg, ReLUTrainingTranscoderConfig):
         return PenalisedSparsity(cfg)

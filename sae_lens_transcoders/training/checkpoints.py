@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
+from sae_lens import Transcoder
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sae_lens_transcoders.files import PARTIAL
-from sae_lens_transcoders.training.plan import Plan
+from sae_lens_transcoders.training.plan import Plan, as_json
 
 FORMAT_VERSION = 1
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
@@ -25,13 +27,21 @@ _TRANSCODER_SETTINGS = (
     *("d_in", "d_sae", "k", "signed", "skip_connection", "init", "outlier_factor"),
     *("penalty", "target_l0"),
 )
+_RUN_RECIPE = (
+    *("training_tokens", "lr", "lr_end", "lr_scheduler_name", "lr_warm_up_steps", "lr_decay_steps"),
+    *("n_restart_cycles", "dead_feature_window", "dataset_path", "cached_activations_path"),
+    *("autocast", "autocast_lm"),
+)
+_TRANSCODER_RECIPE = (
+    *("l1_coefficient", "l1_warm_up_steps", "revive_dead_features", "calibration_tokens"),
+    *("domain_dataset_path", "sources", "eval_dataset_paths", "exclude_prompts_paths"),
+)
 
 
 def identity(plan: Plan) -> dict[str, Any]:
     """The settings that a resumed run must share with its checkpoint.
 
-    Length and learning rate may change, to extend or rescue a run. So may the paths of the data,
-    which is recognised by its content.
+    Its `recipe` may change, to extend or rescue a run, or to find data that has moved.
     """
     sae = plan.configs[plan.layers[0]]
     settings = {
@@ -39,11 +49,26 @@ def identity(plan: Plan) -> dict[str, Any]:
         "model_name": Path(plan.model_name).name,
         "layers": plan.layers,
         "shares": plan.shares,
-        "fine_tuning": plan.starts[plan.layers[0]] is not None,
+        "fine_tuned_weights": [_checksum(start) for start in plan.starts.values()],
         **{name: getattr(plan.cfg, name) for name in _RUN_SETTINGS},
         **{name: getattr(sae, name, None) for name in _TRANSCODER_SETTINGS},
     }
-    return json.loads(json.dumps(settings))
+    return as_json(settings)
+
+
+def recipe(plan: Plan) -> dict[str, Any]:
+    """The other settings that shape the result. They tell apart the runs of a sweep."""
+    sae = plan.configs[plan.layers[0]].to_dict()
+    return as_json(
+        {name: getattr(plan.cfg, name) for name in _RUN_RECIPE}
+        | {name: sae.get(name) for name in _TRANSCODER_RECIPE}
+    )
+
+
+def _checksum(start: Transcoder | None) -> int | None:
+    if start is None:
+        return None
+    return zlib.crc32(start.b_enc.detach().float().cpu().numpy().tobytes())
 
 
 def write_state(folder: Path, state: dict[str, Any]) -> None:
@@ -70,18 +95,26 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def find_checkpoint(path: Path, plan: Plan) -> Path:
-    """`path` if it is a checkpoint, or else the latest below it that has this run's settings."""
+    """`path` if it is a checkpoint, or else the latest below it of this very run."""
     files = [file for file in path.rglob(STATE) if PARTIAL not in str(file)]
     if not files:
         raise ValueError(f"There is no checkpoint of a transcoder run in {path}.")
-    ours, differences = identity(plan), []
+    ours = identity(plan) | ({} if (path / STATE).exists() else recipe(plan))
+    complaints = []
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
-        theirs = _read_json(file.parent)["identity"]
-        changed = [f"{k} was {v}, now {ours.get(k)}" for k, v in theirs.items() if v != ours.get(k)]
+        state = _read_json(file.parent)
+        theirs = state["identity"] | state["recipe"]
+        changed = [
+            f"{k} was {theirs.get(k)}, now {v}" for k, v in ours.items() if v != theirs.get(k)
+        ]
+        if (n_steps := state["trainers"][str(theirs["layers"][0])]["n_steps"]) > plan.n_steps:
+            changed.append(f"it has done {n_steps} steps, and this run is to have {plan.n_steps}")
         if not changed:
             return file.parent
-        differences.append(f"{file.parent} has other settings: {'; '.join(changed)}.")
-    raise ValueError(differences[0])
+        complaints.append(f"{file.parent} is of another run: {'; '.join(changed)}.")
+    raise ValueError(
+        f"{complaints[0]} To change length or learning rate, name a checkpoint itself."
+    )
 
 
 def discard(checkpoint: Path) -> None:

@@ -17,7 +17,7 @@ _COMMAND_LINE_D_IN = 512  # what SAELens's command line passes when it is given 
 
 
 def completed(cfg: Any, d_model: int, start: Transcoder | None) -> TrainingTranscoderConfig:
-    """`cfg.sae` with the true widths and no setting left at None."""
+    """`cfg.sae` with the true widths and the defaults filled in."""
     sae = cfg.sae
     require(
         sae.d_in in (0, _COMMAND_LINE_D_IN, d_model),
@@ -54,6 +54,7 @@ def _inherited(sae: Any, d_model: int, start: Transcoder) -> dict[str, Any]:
         start.cfg.d_in == start.cfg.d_out == d_model,
         f"The transcoder to fine-tune has width {start.cfg.d_in}, and the model {d_model}",
     )
+    trained_with = metadata.training_architecture_details or {}
     has_skip = isinstance(start, sae_lens.SkipTranscoder)
     require(not has_skip or sae.skip_connection is not False, "Fine-tuning cannot drop W_skip")
     inherited: dict[str, Any] = {"skip_connection": has_skip, "l1_warm_up_steps": 0}
@@ -66,9 +67,12 @@ def _inherited(sae: Any, d_model: int, start: Transcoder) -> dict[str, Any]:
             "Of JumpReLU transcoders, only those with one threshold (BatchTopK) can be fine-tuned",
         )
         architecture = "batchtopk_transcoder"
-        inherited["k"] = (metadata.training_architecture_details or {}).get("k", DEFAULT_K)
+        inherited["k"] = trained_with.get("k", DEFAULT_K)
     else:
         architecture = "transcoder"
+        inherited |= {name: trained_with.get(name) for name in ("penalty", "l1_coefficient")}
+        if getattr(sae, "l1_coefficient", None) is None:
+            inherited["target_l0"] = trained_with.get("target_l0")
     require(
         sae.architecture() == architecture,
         f"Fine-tuning this transcoder takes the architecture {architecture}, "

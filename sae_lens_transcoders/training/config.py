@@ -81,25 +81,29 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
 
 @dataclass(kw_only=True)
 class ReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
-    """A ReLU transcoder with a sparsity penalty.
+    """A ReLU transcoder with a sparsity penalty. Fine-tuning keeps the one that it was trained with.
 
     Args:
-        penalty: "l1" penalises s = activation x decoder norm / the spread of y. "tanh" penalises
-            tanh(8 s) / 8, which shrinks strong activations less.
-        l1_coefficient: The weight of either penalty, beside the share of variance left unexplained.
+        penalty: "l1", the default, penalises s = activation x decoder norm / the spread of y.
+            "tanh" penalises tanh(8 s) / 8, which shrinks strong activations less.
+        l1_coefficient: The weight of either penalty, beside the share of variance left
+            unexplained; by default 0.1.
         l1_warm_up_steps: Steps over which the weight rises from zero; by default 5% of the run.
         target_l0: Keep tuning the weight, so that this many features fire on a token.
     """
 
-    penalty: Literal["l1", "tanh"] = "l1"
-    l1_coefficient: float = 0.1
+    penalty: str | None = None
+    l1_coefficient: float | None = None
     l1_warm_up_steps: int | None = None
     target_l0: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.penalty in ("l1", "tanh"), "penalty must be l1 or tanh")
-        require(self.l1_coefficient > 0, "l1_coefficient must be positive")
+        require(self.penalty in (None, "l1", "tanh"), "penalty must be l1 or tanh")
+        require(
+            self.l1_coefficient is None or self.l1_coefficient > 0,
+            "l1_coefficient must be positive",
+        )
         require((self.l1_warm_up_steps or 0) >= 0, "l1_warm_up_steps must not be negative")
         require(self.target_l0 is None or self.target_l0 > 0, "target_l0 must be positive")
 

@@ -1,6 +1,7 @@
 """Which sources a run reads, and each one's share of the tokens."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 from sae_lens_transcoders.data.rows import Data, Source
@@ -46,6 +47,7 @@ def _entries(sae: Any) -> list[dict[str, Any]]:
             isinstance(entry, dict) and {"path", "weight"} <= set(entry) <= _SOURCE_KEYS,
             f"A source has a path and a weight, and may have a name, subset and split, not {entry}",
         )
+        require(isinstance(entry["path"], str | Path), "A source's path must be a path or a name")
         weight = entry["weight"]
         require(
             isinstance(weight, int | float) and 0 <= weight < math.inf,

@@ -1,8 +1,11 @@
 """Check a run's settings and work out all that follows from them, before the model is loaded."""
 
+import json
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from sae_lens.pretokenize_runner import get_special_token_from_cfg
 from sae_lens.util import get_special_token_ids, str_to_dtype
 from transformers import AutoConfig
 
-from sae_lens_transcoders.data.contexts import Layout, start_token
+from sae_lens_transcoders.data.contexts import ContextStream, Layout, start_token
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.formats.loading import layer_of, load_transcoder
@@ -33,6 +36,7 @@ from sae_lens_transcoders.models.sites import (
     model_type_of,
     name_of,
     require_layer,
+    warn_of_other_family,
 )
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import require
@@ -79,10 +83,15 @@ class Plan:
         self.configs = {n: completed(cfg, self._facts.d_model, s) for n, s in self.starts.items()}
         self.layout = _layout(cfg, self._facts)
         paths = [*cfg.sae.eval_dataset_paths, *cfg.sae.exclude_prompts_paths]
-        self._held_out = (
-            HeldOutPrompts(map(Source, paths), self.layout.tokenizer) if paths else None
-        )
+        self._held_out = None
+        if paths and set(self.sources) != {GENERAL}:
+            self._held_out = HeldOutPrompts(map(Source, paths), self.layout.tokenizer)
         self._try_sources()
+        self._compare_with_starts()
+        self.output_path, self.checkpoint_path, self.resume_path = (
+            None if path is None else Path(path).expanduser()
+            for path in (cfg.output_path, cfg.checkpoint_path, cfg.resume_from_checkpoint)
+        )
 
     def held_out_from(self, source_name: str) -> HeldOutPrompts | None:
         return None if source_name == GENERAL else self._held_out
@@ -90,7 +99,7 @@ class Plan:
     def metadata(self, layer: int) -> dict[str, Any]:
         cfg, sae = self.cfg, self.configs[layer]
         inherited = {field.name for field in fields(SAEConfig)} | {"layers"}
-        return site_metadata(
+        metadata = site_metadata(
             layer,
             self._facts.model_type,
             model_name=self.model_name,
@@ -103,10 +112,11 @@ class Plan:
                 name: value for name, value in asdict(sae).items() if name not in inherited
             },
         )
+        return as_json(metadata)
 
     def _model_name(self, model: Model | None) -> str:
         if self.cfg.model_name != _UNSET.model_name:
-            return self.cfg.model_name
+            return str(self.cfg.model_name)
         if model is not None:
             return name_of(model)
         start = self.starts[self.layers[0]]
@@ -141,6 +151,24 @@ class Plan:
                     "Training reads its data more than once, so it cannot be an iterator",
                 )
                 CorpusFeed(source, self.layout, self.held_out_from(name), None, [], 0).contexts(1)
+        for path in self.cfg.sae.eval_dataset_paths:
+            require(next(ContextStream(Source(path), self.layout), None), f"{path} has no tokens")
+
+    def _compare_with_starts(self) -> None:
+        if (start := self.starts[self.layers[0]]) is None:
+            return
+        warn_of_other_family(start, self.model_name, self._facts.model_type)
+        for name in ("context_size", "prepend_bos"):
+            if (own := start.cfg.metadata.get(name)) not in (None, getattr(self.cfg, name)):
+                warnings.warn(
+                    f"The transcoder's {name} is {own}, and this run's {getattr(self.cfg, name)}.",
+                    stacklevel=1,
+                )
+
+
+def as_json(value: Any) -> Any:
+    """As it will be read back, with paths as text."""
+    return json.loads(json.dumps(value, default=str))
 
 
 def _check_settings(cfg: Any) -> None:
@@ -174,6 +202,10 @@ def _starts(cfg: Any, start: Transcoder | None) -> dict[int, Transcoder | None]:
     """For each layer, the transcoder to fine-tune, if any."""
     layers: list[Any] = cfg.sae.layers
     fine_tunes = start is not None or cfg.from_pretrained_path is not None
+    require(
+        not layers or cfg.hook_name == _UNSET.hook_name or layer_named(cfg.hook_name) in layers,
+        f"hook_name is {cfg.hook_name}, but layers are {layers}: give one or the other",
+    )
     if not layers and (cfg.hook_name != _UNSET.hook_name or not fine_tunes):
         layers = [layer_named(cfg.hook_name)]
         require(

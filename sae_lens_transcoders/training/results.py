@@ -1,10 +1,10 @@
 """A run's result on disk: one SAELens folder, or one for each layer."""
 
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterable
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +20,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sae_lens_transcoders.analysis.evaluation import Evaluation
-from sae_lens_transcoders.files import staged
+from sae_lens_transcoders.files import staged_file
+from sae_lens_transcoders.formats.loading import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
 from sae_lens_transcoders.models.architectures import site_id
-from sae_lens_transcoders.training.plan import Plan
+from sae_lens_transcoders.training.plan import Plan, as_json
 
+logger = logging.getLogger(__name__)
 METRICS_FILENAME = "metrics.json"
 _FILES = (
     SAE_CFG_FILENAME,
@@ -40,29 +42,26 @@ def layer_folder(root: Path, plan: Plan, layer: int) -> Path:
 
 
 def is_taken(root: Path, plan: Plan) -> bool:
-    folders = (layer_folder(root, plan, layer) for layer in plan.layers)
-    return any((folder / name).exists() for folder in folders for name in _FILES)
-
-
-def free_name(path: Path) -> Path:
-    """`path`, or else the first of `path-1`, `path-2` and so on that does not exist."""
-    names = (Path(f"{path}-{n}") if n else path for n in count())
-    return next(name for name in names if not name.exists())
+    """Other layers' folders may stand beside those of a run with `layers`."""
+    own = [layer_folder(root, plan, layer) for layer in plan.layers]
+    others = transcoders_in(root).values() if root.is_dir() and not plan.cfg.sae.layers else ()
+    return any((folder / name).exists() for folder in (root, *own, *others) for name in _FILES)
 
 
 def check_destinations(plan: Plan) -> None:
     """Refuse now what would fail, or destroy something, at the end of the run."""
-    cfg = plan.cfg
-    if cfg.checkpoint_path is not None:
-        _writable_home(Path(cfg.checkpoint_path))
-    if cfg.output_path is None:
+    sae = plan.configs[plan.layers[0]]
+    n_weights = sum(2 * config.d_sae * config.d_in for config in plan.configs.values())
+    needed = n_weights * str_to_dtype(sae.dtype).itemsize
+    if (path := plan.checkpoint_path) is not None:
+        # Weights and two moments in float32. The last one stays until the next is whole.
+        both, free = 2 * (needed + 12 * n_weights), shutil.disk_usage(_writable_home(path)).free
+        if free < both:
+            logger.warning(f"Checkpoints need {both:,} bytes, and the disk of {path} has {free:,}.")
+    if (output := plan.output_path) is None:
         return
-    output = Path(cfg.output_path)
     if is_taken(output, plan):
         raise FileExistsError(f"{output} already holds a result. Move it, or change output_path.")
-    needed = sum(
-        2 * c.d_sae * c.d_in * str_to_dtype(c.dtype).itemsize for c in plan.configs.values()
-    )
     if (free := shutil.disk_usage(_writable_home(output)).free) < needed:
         raise OSError(f"The disk of {output} has {free:,} bytes free; the result needs {needed:,}.")
 
@@ -81,12 +80,12 @@ def write_layer(
     save_file({"sparsity": (firing_rates + 1e-10).log10()}, folder / SPARSITY_FILENAME)
     metrics = {"format_version": FORMAT_VERSION, **metrics}
     (folder / METRICS_FILENAME).write_text(json.dumps(metrics, indent=2))
-    (folder / RUNNER_CFG_FILENAME).write_text(json.dumps(public_settings(cfg), default=str))
+    (folder / RUNNER_CFG_FILENAME).write_text(json.dumps(public_settings(cfg)))
 
 
 def public_settings(cfg: Any) -> dict[str, Any]:
     """The run's settings, without the hub token that its loading options may hold."""
-    settings = cfg.to_dict()
+    settings = as_json(cfg.to_dict())
     settings["model_from_pretrained_kwargs"].pop("token", None)
     return settings
 
@@ -94,8 +93,8 @@ def public_settings(cfg: Any) -> dict[str, Any]:
 def add_evaluations(folder: Path, evaluations: Iterable[Evaluation]) -> None:
     metrics = json.loads((folder / METRICS_FILENAME).read_text())
     metrics["evaluations"] = [evaluation.to_dict() for evaluation in evaluations]
-    with staged(folder) as stage:
-        (stage / METRICS_FILENAME).write_text(json.dumps(metrics, indent=2))
+    with staged_file(folder / METRICS_FILENAME) as file:
+        file.write_text(json.dumps(metrics, indent=2))
 
 
 def summary(output: Path, report: dict[str, Any]) -> str:

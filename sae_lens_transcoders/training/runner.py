@@ -17,7 +17,7 @@ from tqdm.auto import tqdm
 
 from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.data.rows import Data, Source
-from sae_lens_transcoders.files import staged
+from sae_lens_transcoders.files import free_name, staged
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.running import without_dropout
@@ -47,8 +47,7 @@ class TranscoderTrainingRunner:
         self.cfg = cfg
         self.plan = plan = Plan(cfg, override_dataset, override_model, override_sae)
         results.check_destinations(plan)
-        resume = cfg.resume_from_checkpoint
-        self._resume_from = checkpoints.find_checkpoint(Path(resume), plan) if resume else None
+        self._resume_from = plan.resume_path and checkpoints.find_checkpoint(plan.resume_path, plan)
         self.model = self._load_model() if override_model is None else override_model
         self.store = Store(plan, self.model)
         self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
@@ -61,12 +60,19 @@ class TranscoderTrainingRunner:
                 self.calibrate()
             else:
                 self._resume(self._resume_from)
-            self._train()
-            if self.cfg.save_final_checkpoint:
-                self.save_checkpoint("final_")
-            trained = {layer: self.export(layer) for layer in self.plan.layers}
-            if self.cfg.output_path is not None:
-                self._save_result(Path(self.cfg.output_path), trained)
+            # A signal that comes after the last step waits for the result to be saved.
+            with _stop_requests() as stop:
+                self._train(stop)
+                if self.cfg.save_final_checkpoint:
+                    self.save_checkpoint("final_")
+                trained = {layer: self.export(layer, "cpu") for layer in self.plan.layers}
+                output = self.plan.output_path and self._save_result(self.plan.output_path, trained)
+            for layer, transcoder in trained.items():
+                if transcoder.device != torch.device(self.cfg.device):
+                    self.trainers[layer].optimizer.state.clear()  # to make room
+                    transcoder.to(self.cfg.device)
+            if output and not stop.is_set():
+                self._report(output, trained)
         if self.cfg.sae.layers:
             return {site_id(layer): transcoder for layer, transcoder in trained.items()}
         return trained[self.plan.layers[0]]
@@ -100,20 +106,24 @@ class TranscoderTrainingRunner:
     def save_checkpoint(self, prefix: str = "") -> Path:
         """A folder that resumes the run, and that also loads as the transcoder so far."""
         name = f"{prefix}{self.n_steps * self.cfg.train_batch_size_tokens}"
-        path = results.free_name(Path(str(self.cfg.checkpoint_path), name))
+        path = free_name(Path(str(self.plan.checkpoint_path), name))
         with staged(path) as stage:
             for layer in self.plan.layers:
                 self._write_layer(stage, layer, self.export(layer, "cpu"))
             state = {
                 "identity": checkpoints.identity(self.plan),
+                "recipe": checkpoints.recipe(self.plan),
                 "store": self.store.state_dict(),
                 "trainers": {str(n): trainer.state_dict() for n, trainer in self.trainers.items()},
             }
             checkpoints.write_state(stage, state)
+        self._supersede_rolling_checkpoint()
+        return path
+
+    def _supersede_rolling_checkpoint(self) -> None:
         if self._rolling_checkpoint is not None:
             checkpoints.discard(self._rolling_checkpoint)
         self._rolling_checkpoint, self._last_saved = None, time.monotonic()
-        return path
 
     def _load_model(self) -> Model:
         """The plain model, which gives the same activations as any other class, and faster."""
@@ -137,13 +147,10 @@ class TranscoderTrainingRunner:
             trainer.load_state_dict(state["trainers"][str(layer)])
         tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
 
-    def _train(self) -> None:
+    def _train(self, stop: threading.Event) -> None:
         size, self._last_saved = self.cfg.train_batch_size_tokens, time.monotonic()
         total, done = self.plan.n_steps * size, self.n_steps * size
-        with (
-            _stop_requests() as stop,
-            tqdm(desc="Training", total=total, initial=done, unit="token", unit_scale=True) as bar,
-        ):
+        with tqdm(desc="Training", total=total, initial=done, unit="token", unit_scale=True) as bar:
             while self.n_steps < self.plan.n_steps:
                 for layer, x, y in self.store.next_batch():
                     self.trainers[layer].step(x, y)
@@ -153,7 +160,7 @@ class TranscoderTrainingRunner:
                     tracking.log_step(self.plan, layer, trainer, self.store.report, self._evaluate)
                 bar.update(size)
                 self._checkpoint_if_due()
-                if stop.is_set():
+                if stop.is_set() and self.n_steps < self.plan.n_steps:
                     self._stop()
 
     def _checked_progress(self) -> dict[str, float]:
@@ -181,7 +188,7 @@ class TranscoderTrainingRunner:
     def _evaluate(self, layer: int, transcoder: Transcoder | None = None) -> dict[str, Evaluation]:
         """On the held-out data, or without any, on the start of the training data."""
         cfg = self.cfg
-        sources = {path: Source(path) for path in cfg.sae.eval_dataset_paths} or {
+        sources = {str(path): Source(path) for path in cfg.sae.eval_dataset_paths} or {
             name: source
             for name, source in self.plan.sources.items()
             if not (name == GENERAL and cfg.use_cached_activations)
@@ -206,15 +213,19 @@ class TranscoderTrainingRunner:
         folder = results.layer_folder(root, self.plan, layer)
         results.write_layer(folder, transcoder, trainer.firing_rates, metrics, self.cfg)
 
-    def _save_result(self, output: Path, trained: dict[int, Transcoder]) -> None:
+    def _save_result(self, output: Path, trained: dict[int, Transcoder]) -> Path:
         if results.is_taken(output, self.plan):
-            taken, output = output, results.free_name(output.absolute())
+            taken, output = output, free_name(output.absolute())
             logger.warning("Another result has appeared in %s, so ours goes to %s.", taken, output)
         with staged(output) as stage:
             for layer, transcoder in trained.items():
                 self._write_layer(stage, layer, transcoder)
         tqdm.write(results.summary(output, self.store.report(self.plan.layers[0])), file=sys.stderr)
-        # Only now, so that a fault in the held-out data cannot cost the weights.
+        self._supersede_rolling_checkpoint()
+        return output
+
+    def _report(self, output: Path, trained: dict[int, Transcoder]) -> None:
+        """Only after saving, so that a fault here cannot cost the weights."""
         for layer, transcoder in trained.items() if self.cfg.sae.eval_dataset_paths else ():
             folder = results.layer_folder(output, self.plan, layer)
             results.add_evaluations(folder, self._evaluate(layer, transcoder).values())

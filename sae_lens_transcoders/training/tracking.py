@@ -1,10 +1,12 @@
 """Weights & Biases logging, under SAELens's names and settings."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import wandb
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, SPARSITY_FILENAME
 
@@ -52,7 +54,12 @@ def log_step(
         entries["metrics/mean_log10_feature_sparsity"] = float(log_rates.mean())
         entries["plots/feature_density_line_chart"] = wandb.Histogram(log_rates.tolist())
     if step % trainer.cfg.n_steps_between_evals == 0:
-        for name, result in evaluate(layer).items():
+        try:
+            evaluations = evaluate(layer)
+        except (OSError, ValueError, torch.OutOfMemoryError) as error:
+            logging.getLogger(__name__).warning("Training goes on without an evaluation: %s", error)
+            evaluations = {}
+        for name, result in evaluations.items():
             figures = result.to_dict().items()
             entries |= {f"eval/{name}/{k}": v for k, v in figures if isinstance(v, int | float)}
     if entries:

@@ -86,9 +86,13 @@ class Trainer:
             self._last |= {"losses/overall_loss": loss.detach(), "metrics/l0": l0}
             self._last_batch = y, prediction.detach()
             self.n_steps += 1
-            interval = max(1, min(REVIVAL_INTERVAL, self.cfg.dead_feature_window))
-            if module.cfg.revive_dead_features and self.n_steps % interval == 0:
+            if module.cfg.revive_dead_features and self._is_time_to_revive():
                 self._revive(u, y - prediction)
+
+    def _is_time_to_revive(self) -> bool:
+        """Not in the last tenth of the run, where a new feature has no time to become useful."""
+        interval = min(REVIVAL_INTERVAL, self.cfg.dead_feature_window)
+        return self.n_steps % interval == 0 and self.n_steps < 0.9 * self.cfg.total_training_steps
 
     def _update(self) -> None:
         rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
@@ -129,8 +133,9 @@ class Trainer:
 
     @property
     def dead_features(self) -> Tensor:
-        """(d_sae,): silent for `dead_feature_window` steps, or so far in a shorter run."""
-        return self._idle_steps >= max(1, min(self.cfg.dead_feature_window, self.n_steps))
+        """(d_sae,): silent for `dead_feature_window` steps, or a quarter of the run so far."""
+        recent = max(self.n_steps // 4, min(self.n_steps, REVIVAL_INTERVAL), 1)
+        return self._idle_steps >= min(self.cfg.dead_feature_window, recent)
 
     @property
     def firing_rates(self) -> Tensor:

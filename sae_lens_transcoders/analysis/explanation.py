@@ -1,0 +1,262 @@
+"""The whole analysis of a contrast, from the parts in this package."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from sae_lens import Transcoder
+
+from sae_lens_transcoders.analysis import causal, intervals
+from sae_lens_transcoders.analysis.attribution import Attribution, Check, Feature, LayerShares
+from sae_lens_transcoders.analysis.circuits import Circuit, trace_circuit
+from sae_lens_transcoders.analysis.contrast import Contrast, Observation, patches, scores_of
+from sae_lens_transcoders.analysis.hooks import by_layer
+from sae_lens_transcoders.analysis.intervals import Estimate
+from sae_lens_transcoders.analysis.profiles import Profiles, profile_features
+from sae_lens_transcoders.analysis.vector import Vector, add_vector
+from sae_lens_transcoders.data.pairs import Pair, read_pairs
+from sae_lens_transcoders.data.rows import Data
+from sae_lens_transcoders.models.loading import tokenizer_of
+from sae_lens_transcoders.models.running import (
+    greedy_continuation,
+    hooked,
+    max_positions,
+    without_dropout,
+)
+from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site, name_of, site_of
+
+N_NEW_TOKENS = 16
+N_CONTEXT_PAIRS = 4
+
+
+@dataclass(frozen=True)
+class Generation:
+    pair: str
+    side: str
+    prompt: str
+    """From shortly before the place where the two sides differ."""
+    before: str
+    after: str
+    """With the vector added to a corrupt prompt's last token, or taken from a clean one's."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """All is fitted and selected on the training pairs. Scores and checks are on the held-out ones."""
+
+    model: str
+    token: str
+    layer: int
+    sufficiency: float | None
+    """On the raw logit, as in the paper. None if that does not differ between the two sides."""
+    necessity: float | None
+    patch_recovery: float | None
+    pairs: dict[str, int]
+    logit_gap: Estimate
+    margin_gap: Estimate
+    vector: Vector
+    vector_norm: float
+    scores: causal.VectorScores
+    sweep: list[causal.SweepPoint]
+    verb_sweep: list[causal.SweepPoint]
+    formation: causal.Formation
+    generations: list[Generation]
+    notes: list[str]
+    layers: list[LayerShares] = field(default_factory=list)
+    features: list[Feature] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    profiles: Profiles | None = None
+    circuit: Circuit | None = None
+
+
+def explain(
+    model: Model,
+    pairs: Sequence[Pair] | Data,
+    token: str | int,
+    transcoders: Transcoder | Sequence[Transcoder] = (),
+    *,
+    layer: int | None = None,
+    screen: bool = True,
+    sweep_verb: bool = False,
+    n_examples: int = 2,
+    data: Data | None = None,
+    max_tokens: int | None = 50_000,
+    progress: bool = False,
+) -> Explanation:
+    """Find the vector that makes a model give a token on clean prompts, and the features behind it.
+
+    Args:
+        model: A TransformerBridge or a Hugging Face model.
+        pairs: From `read_pairs` or `build_pairs`, or anything that `read_pairs` takes.
+        token: The token that the clean prompts lead to, such as "<tool_call>", or its id.
+        transcoders: For any layers. Without them, the parts about features are left out.
+        layer: The block at whose input the vector is fitted. By default the sweep chooses it.
+        screen: Keep only pairs whose clean prompt gives the token, and whose corrupt one does not.
+        sweep_verb: Also patch the last token at which the prompts differ. This is far slower.
+        n_examples: Held-out pairs to continue with and without steering. The first is also traced
+            as a circuit. 0 skips both.
+        data: A corpus for the top features' contexts; by default a few of the prompts.
+        max_tokens: How much of that corpus to read.
+        progress: Show progress bars.
+    """
+    if not (isinstance(pairs, Sequence) and all(isinstance(pair, Pair) for pair in pairs)):
+        pairs = read_pairs(pairs, tokenizer_of(model))
+    if layer is not None:
+        block_input_hook(model, layer)
+    layers = by_layer(model, transcoders)
+    _require_mlp_sites(model, layers)
+    contrast = Contrast(model, pairs, token, progress)
+
+    training = _usable(contrast.observe(), screen, "training")
+    sweep = causal.sweep(training)
+    vector = contrast.fit_vector(training, layer or causal.choose_layer(sweep, by_flips=screen))
+    if not vector.values.any():
+        raise ValueError(
+            f"There is no contrast to explain: at layer {vector.layer} the sides are equal."
+        )
+    attribution = Attribution(training, vector, layers, contrast.residual_scale)
+    held_out = contrast.intervene(
+        {**causal.vector_edits(vector, -1), **attribution.edits(None)},
+        lambda clean: {
+            **causal.vector_edits(vector, +1),
+            **patches(clean, [vector.layer]),
+            **attribution.edits(clean),
+        },
+    )
+    held_out = _usable(held_out, screen, "held-out")
+
+    scores, examples = causal.vector_scores(held_out, vector.layer), held_out.pairs[:n_examples]
+    clean, corrupt = held_out.clean.scores, held_out.corrupt.scores
+    result = Explanation(
+        model=name_of(model),
+        token=contrast.tokenizer.decode([contrast.token]),
+        layer=vector.layer,
+        sufficiency=scores.sufficiency.logit.value,
+        necessity=scores.necessity.logit.value,
+        patch_recovery=scores.patch.flips.value,
+        pairs={
+            "training": len(contrast.training),
+            "training_kept": len(training.pairs),
+            "held_out": len(contrast.held_out),
+            "held_out_kept": len(held_out.pairs),
+        },
+        logit_gap=intervals.mean(clean.logit - corrupt.logit),
+        margin_gap=intervals.mean(clean.margin - corrupt.margin),
+        vector=vector,
+        vector_norm=float(vector.values.norm()),
+        scores=scores,
+        sweep=sweep,
+        verb_sweep=causal.sweep(contrast.sweep_verb(training.pairs)) if sweep_verb else [],
+        formation=causal.formation(training, vector, contrast.residual_scale),
+        generations=[one for pair in examples for one in _generations(contrast, vector, pair)],
+        notes=_notes(scores, vector.layer, list(layers), screen),
+        layers=attribution.layers,
+        features=attribution.ranked,
+        checks=attribution.checks(held_out),
+    )
+    if not attribution.ranked:
+        return result
+    profiles = _profiles(
+        model, layers, attribution.ranked, held_out.pairs, data, max_tokens, progress
+    )
+    circuit = _circuit(model, layers, examples[0], contrast.token) if examples else None
+    return replace(result, profiles=profiles, circuit=circuit)
+
+
+def _require_mlp_sites(model: Model, layers: dict[int, Transcoder]) -> None:
+    for layer, transcoder in layers.items():
+        if site_of(model, transcoder) != mlp_site(model, layer):
+            metadata = transcoder.cfg.metadata
+            raise ValueError(
+                "explain needs transcoders from an MLP's input to its raw output, not from "
+                f"{metadata.hook_name} to {metadata.hook_name_out}."
+            )
+
+
+def _usable(seen: Observation, screen: bool, name: str) -> Observation:
+    kept = seen.screened() if screen else seen
+    gap = float((seen.clean.scores.margin - seen.corrupt.scores.margin).mean())
+    if kept.pairs and (screen or abs(gap) >= intervals.NO_GAP):
+        return kept
+    on_top = [int(side.scores.is_top.sum()) for side in (seen.clean, seen.corrupt)]
+    advice = " To explain that gap all the same, turn off screening (--no_screen)."
+    raise ValueError(
+        f"There is no contrast to explain. Of {len(seen.pairs)} {name} pairs, the token is on top "
+        f"in {on_top[0]} clean and {on_top[1]} corrupt prompts, and its margin differs by {gap:.3f}."
+        + (advice if abs(gap) >= intervals.NO_GAP else "")
+    )
+
+
+def _notes(scores: causal.VectorScores, layer: int, loaded: list[int], screen: bool) -> list[str]:
+    notes = []
+    for measure in ("logit", "margin"):
+        estimate = getattr(scores.sufficiency, measure)
+        if estimate.value is None:
+            notes.append(f"The {measure} does not differ between the sides, so it has no scores.")
+        elif estimate.low is None:
+            notes.append(
+                f"The held-out gap in the {measure} may be zero, so its scores mean little."
+            )
+    if late := [number for number in loaded if number >= layer]:
+        consequence = "ranked for want of others" if late == loaded else "not ranked"
+        notes.append(
+            f"Layers {late} write after the vector is read. Their features are {consequence}."
+        )
+    if not screen:
+        notes.append("The pairs are not screened, so some count as flipped without any edit.")
+    return notes
+
+
+def _generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generation]:
+    model, tokenizer, found = contrast.model, contrast.tokenizer, []
+    for side, prompt, sign in (("corrupt", pair.corrupt, 1.0), ("clean", pair.clean, -1.0)):
+        hooks = add_vector(model, vector, torch.tensor([0, sign]), positions=len(prompt) - 1)
+        n_new = min(N_NEW_TOKENS, max_positions(model) - len(prompt) + 1)
+        with without_dropout(model), hooked(model, hooks):
+            rows = greedy_continuation(model, torch.tensor([prompt] * 2), n_new).tolist()
+        before, after = (tokenizer.decode(_up_to(row, tokenizer.eos_token_id)) for row in rows)
+        text = tokenizer.decode(prompt[max(0, pair.shared_start - 3) :])
+        found.append(Generation(pair.id, side, text, before, after))
+    return found
+
+
+def _up_to(tokens: list[int], end: int | None) -> list[int]:
+    return tokens[: tokens.index(end) + 1] if end in tokens else tokens
+
+
+def _profiles(
+    model: Model,
+    layers: dict[int, Transcoder],
+    ranked: list[Feature],
+    pairs: list[Pair],
+    data: Data | None,
+    max_tokens: int | None,
+    progress: bool,
+) -> Profiles:
+    numbers = defaultdict(list)
+    for feature in ranked:
+        numbers[feature.layer].append(feature.feature)
+    options: dict[str, Any] = {"n_contexts": 4, "max_tokens": max_tokens, "progress": progress}
+    if data is not None:
+        return profile_features(model, list(layers.values()), numbers, data, **options)
+    prompts = [prompt for pair in pairs[:N_CONTEXT_PAIRS] for prompt in (pair.clean, pair.corrupt)]
+    whole = max(2, *map(len, prompts))
+    found = profile_features(
+        model, list(layers.values()), numbers, prompts, context_size=whole, **options
+    )
+    return replace(found, data=f"{len(prompts)} held-out prompts")
+
+
+def _circuit(model: Model, layers: dict[int, Transcoder], pair: Pair, token: int) -> Circuit:
+    """For the token's margin on the clean prompt, from where that differs from its twin."""
+    return trace_circuit(
+        model,
+        list(layers.values()),
+        pair.clean,
+        lambda logits: scores_of(logits[0, -1].float(), token).margin,
+        n_nodes=14,
+        n_edges=20,
+        first_position=min(max(1, pair.shared_start), len(pair.clean) - 1),
+    )

@@ -1,0 +1,75 @@
+"""A direction in the residual stream that can be saved, and added to new prompts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sae_lens_transcoders.files import staged_file
+from sae_lens_transcoders.models.positions import PositionMask, Positions
+from sae_lens_transcoders.models.running import Hook
+from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Vector:
+    """The mean of clean less corrupt, at the input of block `layer`."""
+
+    values: Tensor
+    """(d_model,)"""
+    layer: int
+    model_name: str = ""
+
+    @property
+    def direction(self) -> Tensor:
+        return self.values / self.values.norm()
+
+    def save(self, path: str | Path) -> None:
+        """As a safetensors file."""
+        facts = {"format_version": FORMAT_VERSION, "layer": self.layer, "model": self.model_name}
+        with staged_file(Path(path)) as file:
+            save_file(
+                {"vector": self.values.contiguous()}, file, {k: str(v) for k, v in facts.items()}
+            )
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Vector":
+        try:
+            with safe_open(path, "pt") as file:
+                facts, values = file.metadata(), file.get_tensor("vector")
+            version, vector = (
+                int(facts["format_version"]),
+                cls(values, int(facts["layer"]), facts["model"]),
+            )
+        except (KeyError, SafetensorError, TypeError) as error:
+            raise ValueError(f"{path} is not a saved vector: {error!r}") from None
+        if version > FORMAT_VERSION:
+            raise ValueError(
+                f"{path} has format {version}: upgrade sae_lens_transcoders to read it."
+            )
+        return vector
+
+
+def add_vector(
+    model: Model, vector: Vector, scale: float | Tensor = 1.0, positions: Positions = "last"
+) -> list[Hook]:
+    """Hooks that add `scale` times the vector to the residual stream; -1 takes it away.
+
+    `scale` may be a tensor (batch,), and `positions` is as for `steer`.
+    """
+    name, choose = block_input_hook(model, vector.layer), PositionMask(model, positions)
+    if (width := mlp_site(model, vector.layer).d_model) != len(vector.values):
+        raise ValueError(f"The vector has width {len(vector.values)}, and the model {width}.")
+    push = torch.as_tensor(scale).cpu().reshape(-1, 1, 1) * vector.values.cpu()
+
+    def add(residual: Tensor, hook: Any) -> Tensor:
+        pushed = (residual + push.to(residual.device)).to(residual.dtype)
+        return pushed.where(choose(residual)[..., None], residual)
+
+    return [(name, add)]
