@@ -9,7 +9,8 @@ demo: .venv/installed
 
 test: .venv/installed .venv-tl3/installed
 	.venv/bin/pytest -n 2
-	.venv-tl3/bin/pytest -n 2 tests/test_sites.py tests/test_splice.py tests/test_evaluation.py
+	.venv-tl3/bin/pytest -n 2 tests/test_sites.py tests/test_splice.py tests/test_evaluation.py \
+		tests/test_interventions.py tests/test_explain.py
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -91,10 +91,11 @@ def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
 
 
 def test_demo(run, model_folder):
-    printed = run("demo", "--model", model_folder(), "--layer", 1, "--tokens", 4096)
-    line = next(line for line in printed.splitlines() if "(per channel)" in line)
+    flags = ["--model", model_folder(), "--token", "<|call|>", "--tokens", 4096, "--no_screen"]
+    line = next(line for line in run("demo", *flags).splitlines() if "(per channel)" in line)
     assert 0.2 < float(line.split()[-1]) < 1
-    assert slt.load_transcoder("demo-output").cfg.k == 32
+    results = json.loads(Path("demo-output/results.json").read_text())
+    assert results["features"] and len(results["generations"]) == 4
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,12 @@ print(json.dumps(logits.tolist()))
     )
     assert attached == "False"
     torch.testing.assert_close(torch.tensor(json.loads(logits)), expected, atol=1e-4, rtol=0)
+
+
+def test_the_public_names_are_those_of_the_api():
+    names = [name for name in vars(import_module("sae_lens_transcoders.api")) if name[0] != "_"]
+    assert sorted(names) == sorted(slt.__all__)
+    assert all(getattr(slt, name).__doc__ for name in names)
 
 
 def test_the_runner_seam(settings_for):

@@ -178,6 +178,14 @@ def test_sparse_forward_has_the_gradients_of_encode_and_decode(k, signed):
     )
 
 
+@pytest.mark.parametrize(("k", "signed"), ACTIVATIONS)
+def test_saving_in_the_releases_format(k, signed):
+    weights = random_weights()
+    path = slt.save_release(slt.load_transcoder(save_release(FILE, weights, 3, k, signed)), "again")
+    torch.testing.assert_close(torch.load(path)["transcoder"], weights)
+    assert_matches(slt.load_transcoder("again"), weights, k, signed)
+
+
 def test_folders():
     for layer in (3, 4):
         save_release(f"release/transcoder_layer{layer}.pt", random_weights(seed=layer), layer)

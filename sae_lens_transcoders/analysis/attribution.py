@@ -1,8 +1,8 @@
 """Attribute a vector to features, and check the strongest of them by editing them.
 
 With u the vector's direction and s the residual multiplier, a feature's difference in mean
-activation is delta, its write along the vector is beta = s <W_dec[f], u>, and its part in the vector
-is kappa = delta x beta (Gong et al., arXiv 2610.09624).
+activation is delta, its write along the vector is beta = s <W_dec[f], u>, and its part in the
+vector is kappa = delta x beta (Gong et al., arXiv 2610.09624).
 """
 
 from collections import defaultdict

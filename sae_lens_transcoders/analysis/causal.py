@@ -1,5 +1,6 @@
 """Where the contrast can be patched in, how its vector forms, and what the vector does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sae_lens_transcoders.analysis import intervals
-from sae_lens_transcoders.analysis.contrast import Edits, Observation, Side, push
+from sae_lens_transcoders.analysis.contrast import Contrast, Edits, Observation, Side, patches, push
 from sae_lens_transcoders.analysis.intervals import Estimate
 from sae_lens_transcoders.analysis.vector import Vector
+from sae_lens_transcoders.models.prefix import Trace
 
 N_RANDOM_VECTORS = 4
 ENOUGH_RECOVERY = 0.9
@@ -22,7 +24,7 @@ class Effect:
     logit: Estimate
     margin: Estimate
     flips: Estimate
-    """The share of prompts that end up on the other side: the token is on top, or no longer."""
+    """The share of prompts that change sides: the token comes to the top, or leaves it."""
 
 
 def effect(seen: Observation, side: Side, *names: object) -> Effect:
@@ -40,13 +42,28 @@ def effect(seen: Observation, side: Side, *names: object) -> Effect:
     return Effect(shares[0], shares[1], intervals.mean(flipped))
 
 
+def usable(seen: Observation, screen: bool, name: str) -> Observation:
+    """The pairs to go on with. Refuses if there is nothing to explain in them."""
+    kept = seen.screened() if screen else seen
+    gap = float((seen.clean.scores.margin - seen.corrupt.scores.margin).mean())
+    if kept.pairs and (screen or abs(gap) >= intervals.NO_GAP):
+        return kept
+    on_top = [int(side.scores.is_top.sum()) for side in (seen.clean, seen.corrupt)]
+    advice = " To explain that gap all the same, turn off screening (--no_screen)."
+    raise ValueError(
+        f"There is no contrast to explain. Of {len(seen.pairs)} {name} pairs, the token is on top "
+        f"in {on_top[0]} clean and {on_top[1]} corrupt prompts, and its margin differs by {gap:.3f}."
+        + (advice if abs(gap) >= intervals.NO_GAP else "")
+    )
+
+
 @dataclass(frozen=True)
 class SweepPoint:
     layer: int
     effect: Effect
 
 
-def sweep(seen: Observation) -> list[SweepPoint]:
+def patching_sweep(seen: Observation) -> list[SweepPoint]:
     """Patch recovery at each layer: `effect.flips` is the paper's r."""
     layers = sorted(name for name in seen.corrupt.edited if isinstance(name, int))
     return [SweepPoint(layer, effect(seen, seen.corrupt, layer)) for layer in layers]
@@ -81,12 +98,16 @@ def formation(seen: Observation, vector: Vector, residual_scale: float) -> Forma
     return Formation(float(before[0]), attention.tolist(), mlp.tolist())
 
 
-def vector_edits(vector: Vector, sign: int) -> Edits:
-    """The vector, and random ones of its norm, added or taken away."""
+def vector_edits(vector: Vector) -> tuple[Edits, Callable[[Trace], Edits]]:
+    """For `Contrast.intervene`: the vector, random ones of its norm, and the clean state itself."""
     shape, generator = (N_RANDOM_VECTORS, len(vector.values)), torch.Generator().manual_seed(0)
     controls = F.normalize(torch.randn(shape, generator=generator), dim=1) * vector.values.norm()
     pushes = {"vector": vector.values} | {f"random {i}": row for i, row in enumerate(controls)}
-    return {name: push(sign * values, vector.layer) for name, values in pushes.items()}
+    added, removed = (
+        {name: push(sign * values, vector.layer) for name, values in pushes.items()}
+        for sign in (1, -1)
+    )
+    return removed, lambda clean: {**added, **patches(clean, [vector.layer])}
 
 
 @dataclass(frozen=True)
@@ -99,6 +120,12 @@ class VectorScores:
     random_necessity: Effect
     patch: Effect
     """The clean state itself, copied into the corrupt prompt."""
+
+
+def score_vector(contrast: Contrast, vector: Vector, screen: bool = True) -> VectorScores:
+    """Sufficiency, necessity, their controls and patch recovery, on the held-out pairs."""
+    seen = contrast.intervene(*vector_edits(vector))
+    return vector_scores(usable(seen, screen, "held-out"), vector.layer)
 
 
 def vector_scores(seen: Observation, layer: int) -> VectorScores:

@@ -2,8 +2,8 @@
 
 No MLP is replaced. A node is a feature at one position, or the transcoder's error there, and writes
 a vector w into its MLP's output y. Its attribution is <w, d metric / d y>: to first order, what the
-metric would lose without it. An edge is the same with a later feature's activation as the metric, so
-it counts every path between the two, through loaded layers and others alike.
+metric would lose without it. An edge is the same with a later feature's activation as the metric,
+so it counts every path between the two, through loaded layers and others alike.
 """
 
 from collections.abc import Callable, Iterator, Sequence

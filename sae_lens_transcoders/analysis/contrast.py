@@ -96,7 +96,7 @@ class Contrast:
             )
 
     def observe(self, sweep: bool = True) -> Observation:
-        """The training pairs. With `sweep`, `corrupt.edited[l]` has the clean state patched in at l."""
+        """The training pairs. With `sweep`, `corrupt.edited[l]` is patched at layer l."""
         layers = range(1, self.n_layers) if sweep else ()
         return self._run(self.training, "Training pairs", {}, lambda clean: patches(clean, layers))
 

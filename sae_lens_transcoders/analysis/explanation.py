@@ -11,7 +11,7 @@ from sae_lens import Transcoder
 from sae_lens_transcoders.analysis import causal, intervals
 from sae_lens_transcoders.analysis.attribution import Attribution, Check, Feature, LayerShares
 from sae_lens_transcoders.analysis.circuits import Circuit, trace_circuit
-from sae_lens_transcoders.analysis.contrast import Contrast, Observation, patches, scores_of
+from sae_lens_transcoders.analysis.contrast import Contrast, scores_of
 from sae_lens_transcoders.analysis.hooks import by_layer
 from sae_lens_transcoders.analysis.intervals import Estimate
 from sae_lens_transcoders.analysis.profiles import Profiles, profile_features
@@ -44,7 +44,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Explanation:
-    """All is fitted and selected on the training pairs. Scores and checks are on the held-out ones."""
+    """Fitted and selected on the training pairs; scores and checks are on the held-out ones."""
 
     model: str
     token: str
@@ -109,23 +109,20 @@ def explain(
     _require_mlp_sites(model, layers)
     contrast = Contrast(model, pairs, token, progress)
 
-    training = _usable(contrast.observe(), screen, "training")
-    sweep = causal.sweep(training)
+    training = causal.usable(contrast.observe(), screen, "training")
+    sweep = causal.patching_sweep(training)
     vector = contrast.fit_vector(training, layer or causal.choose_layer(sweep, by_flips=screen))
     if not vector.values.any():
         raise ValueError(
             f"There is no contrast to explain: at layer {vector.layer} the sides are equal."
         )
     attribution = Attribution(training, vector, layers, contrast.residual_scale)
+    on_clean, on_corrupt = causal.vector_edits(vector)
     held_out = contrast.intervene(
-        {**causal.vector_edits(vector, -1), **attribution.edits(None)},
-        lambda clean: {
-            **causal.vector_edits(vector, +1),
-            **patches(clean, [vector.layer]),
-            **attribution.edits(clean),
-        },
+        {**on_clean, **attribution.edits(None)},
+        lambda clean: {**on_corrupt(clean), **attribution.edits(clean)},
     )
-    held_out = _usable(held_out, screen, "held-out")
+    held_out = causal.usable(held_out, screen, "held-out")
 
     scores, examples = causal.vector_scores(held_out, vector.layer), held_out.pairs[:n_examples]
     clean, corrupt = held_out.clean.scores, held_out.corrupt.scores
@@ -148,7 +145,7 @@ def explain(
         vector_norm=float(vector.values.norm()),
         scores=scores,
         sweep=sweep,
-        verb_sweep=causal.sweep(contrast.sweep_verb(training.pairs)) if sweep_verb else [],
+        verb_sweep=causal.patching_sweep(contrast.sweep_verb(training.pairs)) if sweep_verb else [],
         formation=causal.formation(training, vector, contrast.residual_scale),
         generations=[one for pair in examples for one in _generations(contrast, vector, pair)],
         notes=_notes(scores, vector.layer, list(layers), screen),
@@ -173,20 +170,6 @@ def _require_mlp_sites(model: Model, layers: dict[int, Transcoder]) -> None:
                 "explain needs transcoders from an MLP's input to its raw output, not from "
                 f"{metadata.hook_name} to {metadata.hook_name_out}."
             )
-
-
-def _usable(seen: Observation, screen: bool, name: str) -> Observation:
-    kept = seen.screened() if screen else seen
-    gap = float((seen.clean.scores.margin - seen.corrupt.scores.margin).mean())
-    if kept.pairs and (screen or abs(gap) >= intervals.NO_GAP):
-        return kept
-    on_top = [int(side.scores.is_top.sum()) for side in (seen.clean, seen.corrupt)]
-    advice = " To explain that gap all the same, turn off screening (--no_screen)."
-    raise ValueError(
-        f"There is no contrast to explain. Of {len(seen.pairs)} {name} pairs, the token is on top "
-        f"in {on_top[0]} clean and {on_top[1]} corrupt prompts, and its margin differs by {gap:.3f}."
-        + (advice if abs(gap) >= intervals.NO_GAP else "")
-    )
 
 
 def _notes(scores: causal.VectorScores, layer: int, loaded: list[int], screen: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a feature means: where in a corpus it fires, and which tokens it makes more or less likely."""
+"""What a feature means: where in a corpus it fires, and which tokens it promotes."""
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,8 +1,11 @@
-"""Train a small transcoder, load it back through SAELens and splice it in, as a user would."""
+"""Why a model calls a tool: the whole story, through the calls that a user would make."""
 
+import json
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
+import torch
 from sae_lens import (
     SAE,
     LanguageModelSAERunnerConfig,
@@ -11,44 +14,88 @@ from sae_lens import (
 )
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.cli.tables import print_evaluations, print_table
+from sae_lens_transcoders.analysis.causal import usable
+from sae_lens_transcoders.analysis.contrast import token_id
+from sae_lens_transcoders.cli.tables import print_evaluations, print_explanation, print_table
+from sae_lens_transcoders.data import demo_prompts
 from sae_lens_transcoders.data.python_docs import docstrings
 from sae_lens_transcoders.files import free_name
-from sae_lens_transcoders.models.architectures import site_id
-from sae_lens_transcoders.models.loading import usable_device
+from sae_lens_transcoders.models.loading import load_tokenizer, usable_device
 
-_PROMPT = "Return a new list containing all items from the"
 _HELD_OUT_TEXTS = 60
 
 
 def run(args: Namespace) -> None:
-    device, output, texts = usable_device(None), free_name(Path(args.out)), docstrings()
-    held_out, training = texts[:_HELD_OUT_TEXTS], texts[_HELD_OUT_TEXTS:]
+    device, folder = usable_device(None), free_name(Path(args.out))
+    model = slt.load_model(args.model, device, model_class_name="AutoModelForCausalLM")
+    model.tokenizer = load_tokenizer(args.model)
+    verbs = demo_prompts.CLEAN_VERBS, demo_prompts.CORRUPT_VERBS
+    pairs = slt.build_pairs(
+        model.tokenizer, demo_prompts.probe_requests(), *verbs, demo_prompts.TOOLS
+    )
+    token, screen = token_id(model.tokenizer, args.token), not args.no_screen
 
-    print(f"1. Training a transcoder for layer {args.layer} of {args.model} on Python's docstrings")
+    print("\n1. One verb decides whether the model calls its tool")
+    _show_pair(model, pairs[0], token)
+
+    print("2. Patching each layer's state from one prompt into its twin finds where")
+    seen = slt.Contrast(model, pairs, token, progress=True).observe()
+    layer = slt.choose_layer(slt.patching_sweep(usable(seen, screen, "training")), screen)
+    print(f"   The decision is made by the input of layer {layer}.")
+
+    layers = list(range(max(0, layer - 2), layer))
+    print(f"\n3. Training transcoders for layers {layers}, on docstrings and tool conversations")
+    texts = docstrings()
+    _train(args, model, layers, texts[_HELD_OUT_TEXTS:], folder)
+
+    print("\n4. Loading them back through SAELens, and splicing them in on held-out docstrings")
+    transcoders = [SAE.load_from_disk(folder / f"blocks.{n}.mlp", device) for n in layers]
+    results = (
+        slt.evaluate(model, tc, texts[:_HELD_OUT_TEXTS], max_tokens=1000) for tc in transcoders
+    )
+    print_evaluations(
+        [r.to_dict() | {"data": f"Layer {n}"} for n, r in zip(layers, results, strict=True)]
+    )
+
+    print("5. Fitting the vector, ranking features, and steering held-out prompts both ways")
+    result = slt.explain(
+        model, pairs, token, transcoders, layer=layer, screen=screen, progress=True
+    )
+    print_explanation(result)
+    print(f"The report is {result.save(folder)}")
+
+
+@torch.no_grad()
+def _show_pair(model: Any, pair: Any, token: int) -> None:
+    rows = []
+    for prompt in (pair.clean, pair.corrupt):
+        logits = model(torch.tensor([prompt], device=model.device), logits_to_keep=1).logits[0, -1]
+        request = model.tokenizer.decode(prompt[pair.shared_start :]).partition(".py")[0] + ".py"
+        rows.append([request, float(logits.softmax(-1)[token])])
+    print_table(["Request", f"P({model.tokenizer.decode([token])})"], rows)
+
+
+def _train(args: Namespace, model: Any, layers: list[int], texts: list[str], folder: Path) -> None:
+    conversations = folder / "conversations.json"
+    folder.mkdir(parents=True)
+    conversations.write_text(json.dumps(demo_prompts.training_conversations()))
+    sae = slt.TopKTrainingTranscoderConfig(
+        d_sae=4096,
+        k=32,
+        layers=layers,
+        calibration_tokens=4096,
+        domain_dataset_path=str(conversations),
+        domain_fraction=0.5,
+    )
     cfg = LanguageModelSAERunnerConfig(
-        sae=slt.TopKTrainingTranscoderConfig(d_sae=8192, k=32, calibration_tokens=8192),
+        sae=sae,
         model_name=args.model,
-        hook_name=site_id(args.layer),
         training_tokens=args.tokens,
-        train_batch_size_tokens=1024,
-        device=device,
+        train_batch_size_tokens=512,
+        n_sequences_in_buffer=32,
+        device=str(model.device),
         logger=LoggingConfig(log_to_wandb=False),
         checkpoint_path=None,
-        output_path=str(output),
+        output_path=str(folder),
     )
-    LanguageModelSAETrainingRunner(cfg, override_dataset=training).run()
-
-    print("\n2. Loading it back with SAE.load_from_disk, and measuring it on held-out docstrings")
-    transcoder = SAE.load_from_disk(output, device)
-    model = slt.load_model(args.model, device)
-    result = slt.evaluate(model, transcoder, held_out, max_tokens=4096, progress=True)
-    print_evaluations([result.to_dict() | {"data": "held-out docstrings"}])
-
-    print(f"3. Continuing {_PROMPT!r}")
-    rows = []
-    for label, hooks in {"the model": [], "spliced": slt.splice(model, transcoder)}.items():
-        with slt.hooked(model, hooks):
-            text = model.generate(_PROMPT, max_new_tokens=12, do_sample=False, verbose=False)
-        rows.append([label, text.removeprefix(_PROMPT)])
-    print_table(["", "Continuation"], rows)
+    LanguageModelSAETrainingRunner(cfg, override_dataset=texts, override_model=model).run()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 _TRANSCODER = "a .pt file, an SAELens folder, or RELEASE/ID"
+_TRANSCODERS = f"each {_TRANSCODER}; or a folder of several, or a whole RELEASE"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,48 +31,91 @@ def _parser() -> argparse.ArgumentParser:
         prog="sae-lens-transcoders", description="MLP transcoders for SAELens."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-
-    demo = commands.add_parser("demo", help="train a small transcoder, load it and splice it in")
-    demo.add_argument("--model", default="ibm-granite/granite-4.0-350m")
-    demo.add_argument("--layer", type=int, default=6)
-    demo.add_argument("--tokens", type=int, default=131_072, help="how many to train on")
-    demo.add_argument("--out", default="demo-output", help="numbered if it exists")
-
-    listing = commands.add_parser("list", help="show the released transcoders")
-
-    inspect = commands.add_parser("inspect", help="describe a transcoder, or a folder of them")
-    _add_transcoder(inspect)
-
-    train = commands.add_parser(
-        "train",
-        help="train transcoders: SAELens's flags, --layers and --config",
-        add_help=False,
-        allow_abbrev=False,
-    )
+    for name, add_flags, summary in [
+        ("demo", _demo, "find out why a small model calls a tool, from start to finish"),
+        ("list", _json, "show the released transcoders"),
+        ("inspect", _inspect, "describe a transcoder, or a folder of them"),
+        ("eval", _eval, "measure a transcoder on one or more corpora"),
+        ("explain", _explain, "find the vector and the features behind a contrast of prompts"),
+        ("features", _features, "show where features fire, and which tokens they promote"),
+    ]:
+        add_flags(commands.add_parser(name, help=summary, description=summary))
+    summary = "train transcoders: SAELens's flags, --layers and --config"
+    train = commands.add_parser("train", help=summary, add_help=False, allow_abbrev=False)
     train.add_argument("--config")
+    return parser
 
-    evaluate = commands.add_parser("eval", help="measure a transcoder on one or more corpora")
-    _add_transcoder(evaluate)
-    evaluate.add_argument("--model", help="by default, the one in the transcoder's metadata")
-    evaluate.add_argument(
+
+def _demo(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--model", default="ibm-granite/granite-4.0-350m")
+    command.add_argument(
+        "--token", default="<tool_call>", help="with which that model calls a tool"
+    )
+    command.add_argument("--tokens", type=int, default=49_152, help="how many to train on")
+    command.add_argument("--out", default="demo-output", help="numbered if it exists")
+    _screening(command)
+
+
+def _inspect(command: argparse.ArgumentParser) -> None:
+    command.add_argument("transcoder", help=_TRANSCODER)
+    command.add_argument("--layer", type=int, help="picks one from a folder or a release")
+    command.add_argument("--k", type=int, help="for a .pt file that does not say; 0 for ReLU")
+    _json(command)
+
+
+def _eval(command: argparse.ArgumentParser) -> None:
+    _inspect(command)
+    _model_and_corpus(command)
+    command.add_argument(
         "--data",
         action="append",
         help="a file or a hub data set; repeat it to compare. A release defaults to its card's",
     )
-    evaluate.add_argument(
-        "--max_tokens", type=int, help="for each source; by default all of a file, or else 100,000"
+    command.add_argument("--context_size", type=int, help="by default, the transcoder's own")
+    command.add_argument("--no_losses", action="store_true", help="skip loss and KL: much faster")
+
+
+def _explain(command: argparse.ArgumentParser) -> None:
+    source = command.add_mutually_exclusive_group(required=True)
+    source.add_argument("--pairs", help="rows with `clean` and `corrupt`, or the authors' folder")
+    source.add_argument("--requests", help="one on each line, to be made into pairs by the verbs")
+    command.add_argument("--token", required=True, help="the one that clean prompts lead to")
+    command.add_argument("--out", required=True, help="a folder for the report")
+    command.add_argument("--layer", type=int, help="by default, chosen by the sweep")
+    command.add_argument("--transcoders", nargs="+", default=[], help=_TRANSCODERS)
+    command.add_argument("--clean_verbs", nargs="+")
+    command.add_argument("--corrupt_verbs", nargs="+")
+    command.add_argument("--tools", help="a JSON file with the list of tools for the requests")
+    command.add_argument("--system", help="a system prompt for the requests")
+    command.add_argument("--sweep_verb", action="store_true", help="also patch the verb: slow")
+    command.add_argument("--examples", type=int, default=2, help="pairs to generate text from")
+    command.add_argument("--data", help="a corpus for contexts; by default a few of the prompts")
+    _screening(command)
+    _model_and_corpus(command)
+
+
+def _features(command: argparse.ArgumentParser) -> None:
+    command.add_argument("transcoders", nargs="+", help=_TRANSCODERS)
+    command.add_argument("--features", nargs="+", required=True, help="as N, or as LAYER:N")
+    command.add_argument("--data", required=True, help="a file or a hub data set")
+    command.add_argument("--out", required=True, help="a folder for the report")
+    command.add_argument("--contexts", type=int, default=8, help="how many for each feature")
+    command.add_argument("--context_size", type=int, help="by default, the transcoder's own")
+    _model_and_corpus(command)
+
+
+def _model_and_corpus(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--model", help="by default, the one in the transcoder's metadata")
+    command.add_argument("--device", help="by default, the GPU if there is one")
+    command.add_argument("--model_dtype", help="by default float32 on a CPU, or else its own")
+    command.add_argument(
+        "--max_tokens", type=int, help="of each --data; by default all of a file, or else 100,000"
     )
-    evaluate.add_argument("--context_size", type=int, help="by default, the transcoder's own")
-    evaluate.add_argument("--no_losses", action="store_true", help="skip loss and KL: much faster")
-    evaluate.add_argument("--device", help="by default, the GPU if there is one")
-    evaluate.add_argument("--model_dtype", help="by default float32 on a CPU, or else its own")
-
-    for command in (listing, inspect, evaluate):
-        command.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    return parser
 
 
-def _add_transcoder(command: argparse.ArgumentParser) -> None:
-    command.add_argument("transcoder", help=_TRANSCODER)
-    command.add_argument("--layer", type=int, help="picks one from a folder or a release")
-    command.add_argument("--k", type=int, help="for a .pt file that does not say; 0 for ReLU")
+def _screening(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--no_screen", action="store_true", help="keep pairs that do not flip")
+
+
+def _json(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON instead of a table")

@@ -48,6 +48,34 @@ def print_evaluations(columns: Sequence[dict[str, Any]]) -> None:
     )
 
 
+def print_explanation(result: Any) -> None:
+    scores, pairs = result.scores, result.pairs
+    effects = {
+        "Corrupt + the vector (sufficiency)": scores.sufficiency,
+        "Corrupt + random vectors": scores.random_sufficiency,
+        "Clean - the vector (necessity)": scores.necessity,
+        "Clean - random vectors": scores.random_necessity,
+        "Corrupt, with the clean state": scores.patch,
+    }
+    for check in result.checks:
+        if name := {"top": "the top features", "controls": "their controls"}.get(check.name):
+            effects |= {f"Corrupt, steered by {name}": check.steer_corrupt}
+            effects |= {f"Clean, steered by {name}": check.steer_clean}
+    title = f"Layer {result.layer}, {pairs['held_out_kept']} of {pairs['held_out']} held-out pairs"
+    rows = ([name, e.logit.value, e.margin.value, e.flips.value] for name, e in effects.items())
+    print_table([title, "Logit", "Margin", "Flips"], rows)
+    if result.features:
+        shares = ([one.layer, one.write, one.unexplained] for one in result.layers)
+        print_table(["Layer", "Write along the vector", "Share unexplained"], shares)
+        top = ([f.layer, str(f.feature), f.role, f.kappa] for f in result.features[:5])
+        print_table(["Layer", "Feature", "Role", "Kappa"], top)
+    if result.generations:
+        texts = ([one.side, one.before, one.after] for one in result.generations)
+        print_table(["Prompt", "Before", "With the vector added or taken away"], texts)
+    for note in result.notes:
+        print(note)
+
+
 def _cell(value: Any) -> Text:
     """As `Text`, in which square brackets are not markup."""
     match value:

@@ -6,7 +6,7 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from sae_lens_transcoders.data.documents import naming, read_document
+from sae_lens_transcoders.data.documents import column, naming, read_document
 from sae_lens_transcoders.data.mistral import is_mistral
 from sae_lens_transcoders.data.rows import Data, Row, Source, parse_json
 from sae_lens_transcoders.models.prefix import common_length
@@ -82,6 +82,16 @@ def build_pairs(
         for request, clean, corrupt in zip(requests, cycle(clean_verbs), cycle(corrupt_verbs))
     ]
     return read_pairs(rows, tokenizer)
+
+
+def read_requests(source: Data) -> list[str]:
+    """The texts of a source, such as a .txt file with one on each line."""
+    requests = []
+    for row in Source(source):
+        if not isinstance(text := row.fields.get("request", column(row, "text")), str):
+            raise ValueError(f"{row.place} has no `request` or `text`.")
+        requests.append(text.strip())
+    return requests
 
 
 def _is_held_out(row: Row) -> bool | None:

@@ -1,5 +1,6 @@
 """Load a transcoder from whatever names it: a file, a folder or a released id."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from sae_lens.util import dtype_to_str, extract_layer_from_tlens_hook_name, str_
 from safetensors import SafetensorError
 
 from sae_lens_transcoders import autoload
-from sae_lens_transcoders.formats.catalog import nearest_release, released_as
+from sae_lens_transcoders.formats.catalog import catalog, nearest_release, released_as
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION
 from sae_lens_transcoders.formats.release import ReleaseFile, layer_in_name
 from sae_lens_transcoders.models.architectures import layer_named
@@ -44,6 +45,15 @@ def load_transcoder(
     file = ReleaseFile(path, layer, k)
     config = file.config({"device": str(device), "dtype": dtype or "float32"})
     return assemble(config, file.weights(config["device"], config["dtype"]))
+
+
+def load_transcoders(source: str | Path, device: str | torch.device = "cpu") -> list[Transcoder]:
+    """All that a folder or a release holds, by layer, or else the one that `source` names."""
+    path = Path(source).expanduser()
+    several = list(transcoders_in(path).values()) if path.is_dir() else []
+    ids = [f"{entry.release}/{entry.id}" for entry in catalog() if entry.release == str(source)]
+    sources: Sequence[str | Path] = several or ids or [source]
+    return [load_transcoder(one, device) for one in sources]
 
 
 def assemble(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> Transcoder:

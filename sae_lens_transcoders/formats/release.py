@@ -178,7 +178,7 @@ def _whole_number(value: Any, name: str) -> int | None:
 
 
 def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
-    """Write `transcoder_layer<N>.pt` into a folder, in the release's format, and return its path."""
+    """Write `transcoder_layer<N>.pt` into a folder, as in the release, and return its path."""
     activation, layer = activation_of(transcoder), layer_named(transcoder.cfg.metadata.hook_name)
     if activation is None or layer is None or set(transcoder.state_dict()) != set(TENSORS):
         raise ValueError(

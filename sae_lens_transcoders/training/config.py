@@ -81,7 +81,7 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
 
 @dataclass(kw_only=True)
 class ReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
-    """A ReLU transcoder with a sparsity penalty. Fine-tuning keeps the one that it was trained with.
+    """A ReLU transcoder with a sparsity penalty. Fine-tuning keeps the one it had.
 
     Args:
         penalty: "l1", the default, penalises s = activation x decoder norm / the spread of y.

@@ -1,0 +1,33 @@
+"""The public names. The package hands them out from here, on first use."""
+
+from sae_lens_transcoders.analysis.attribution import Attribution, split_write
+from sae_lens_transcoders.analysis.causal import (
+    choose_layer,
+    formation,
+    patching_sweep,
+    score_vector,
+)
+from sae_lens_transcoders.analysis.contrast import Contrast
+from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
+from sae_lens_transcoders.analysis.hooks import splice
+from sae_lens_transcoders.analysis.interventions import (
+    ablate,
+    read_features,
+    scale_features,
+    set_features,
+    steer,
+    swap_features,
+)
+from sae_lens_transcoders.analysis.vector import Vector, add_vector
+from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs
+from sae_lens_transcoders.formats.loading import load_transcoder
+from sae_lens_transcoders.formats.release import save_release
+from sae_lens_transcoders.models.loading import load_model
+from sae_lens_transcoders.models.running import hooked
+from sae_lens_transcoders.report.pages import explain, profile_features, trace_circuit
+from sae_lens_transcoders.training.config import (
+    BatchTopKTrainingTranscoderConfig,
+    ReLUTrainingTranscoderConfig,
+    TopKTrainingTranscoderConfig,
+)
+from sae_lens_transcoders.training.runner import TranscoderTrainingRunner

@@ -1,0 +1,47 @@
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from sae_lens_transcoders.analysis.contrast import token_id
+from sae_lens_transcoders.cli import options
+from sae_lens_transcoders.cli.tables import print_explanation
+from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
+from sae_lens_transcoders.data.rows import parse_json
+from sae_lens_transcoders.models.loading import load_tokenizer
+from sae_lens_transcoders.report.pages import explain, require_unused
+
+
+def run(args: Namespace) -> None:
+    require_unused(args.out)
+    transcoders = options.transcoders(args, args.transcoders)
+    tokenizer = load_tokenizer(options.model_name(args, transcoders))
+    pairs, token = _pairs(args, tokenizer), token_id(tokenizer, args.token)
+    if args.data:
+        options.try_reading(args.data)
+    result = explain(
+        options.model(args, transcoders),
+        pairs,
+        token,
+        transcoders,
+        layer=args.layer,
+        screen=not args.no_screen,
+        sweep_verb=args.sweep_verb,
+        n_examples=args.examples,
+        data=args.data,
+        max_tokens=args.data and options.max_tokens(args, args.data),
+        progress=True,
+    )
+    report = result.save(args.out)
+    print_explanation(result)
+    print(f"The report is {report}", file=sys.stderr)
+
+
+def _pairs(args: Namespace, tokenizer: Any) -> list[Pair]:
+    if args.pairs:
+        if args.clean_verbs or args.corrupt_verbs or args.tools or args.system:
+            raise ValueError("Verbs, --tools and --system go with --requests, not with --pairs.")
+        return read_pairs(args.pairs, tokenizer)
+    tools = args.tools and parse_json(Path(args.tools).read_text("utf-8-sig"), args.tools)
+    requests, verbs = read_requests(args.requests), (args.clean_verbs, args.corrupt_verbs)
+    return build_pairs(tokenizer, requests, *verbs, tools, args.system)

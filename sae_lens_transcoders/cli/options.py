@@ -1,0 +1,46 @@
+"""Turn the flags that several commands share into transcoders and a model."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from sae_lens import Transcoder
+
+from sae_lens_transcoders.data.rows import Source
+from sae_lens_transcoders.formats.loading import load_transcoders
+from sae_lens_transcoders.formats.metadata import is_ours
+from sae_lens_transcoders.models.loading import load_to_measure, usable_device
+from sae_lens_transcoders.models.sites import Model
+
+HUB_TOKENS = 100_000
+
+
+def transcoders(args: Namespace, sources: Iterable[str]) -> list[Transcoder]:
+    device = usable_device(args.device)
+    return [one for source in sources for one in load_transcoders(source, device)]
+
+
+def model_name(args: Namespace, loaded: Sequence[Transcoder]) -> str:
+    names = (args.model, *(transcoder.cfg.metadata.model_name for transcoder in loaded))
+    if not (name := next(filter(None, names), None)):
+        raise ValueError("No transcoder names its model: pass --model.")
+    return name
+
+
+def model(args: Namespace, loaded: Sequence[Transcoder]) -> Model:
+    """The plain model is the faster one, but only the bridge has other people's hooks."""
+    name = model_name(args, loaded)
+    if all(map(is_ours, loaded)):
+        return load_to_measure(name, args.device, args.model_dtype, "AutoModelForCausalLM")
+    return load_to_measure(name, args.device, args.model_dtype, "TransformerBridge")
+
+
+def try_reading(source: str) -> None:
+    """A wrong path should not have to wait for the model to load."""
+    next(iter(Source(source)), None)
+
+
+def max_tokens(args: Namespace, source: str) -> int | None:
+    if args.max_tokens is not None:
+        return args.max_tokens
+    return None if Path(source).is_file() else HUB_TOKENS

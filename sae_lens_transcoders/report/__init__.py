@@ -1,0 +1,1 @@
+"""HTML pages and JSON from results."""
