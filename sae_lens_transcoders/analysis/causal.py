@@ -52,7 +52,7 @@ def usable(seen: Observation, screen: bool, name: str) -> Observation:
     advice = " To explain that gap all the same, turn off screening (--no_screen)."
     raise ValueError(
         f"There is no contrast to explain. Of {len(seen.pairs)} {name} pairs, the token is on top "
-        f"in {on_top[0]} clean and {on_top[1]} corrupt prompts, and its margin differs by {gap:.3f}."
+        f"in {on_top[0]} clean and {on_top[1]} corrupt prompts, and the margin gap is {gap:.3f}."
         + (advice if abs(gap) >= intervals.NO_GAP else "")
     )
 

@@ -36,7 +36,7 @@ class Generation:
     pair: str
     side: str
     prompt: str
-    """From shortly before the place where the two sides differ."""
+    """From the place where the two sides differ."""
     before: str
     after: str
     """With the vector added to a corrupt prompt's last token, or taken from a clean one's."""
@@ -200,7 +200,7 @@ def _generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generat
         with without_dropout(model), hooked(model, hooks):
             rows = greedy_continuation(model, torch.tensor([prompt] * 2), n_new).tolist()
         before, after = (tokenizer.decode(_up_to(row, tokenizer.eos_token_id)) for row in rows)
-        text = tokenizer.decode(prompt[max(0, pair.shared_start - 3) :])
+        text = tokenizer.decode(prompt[pair.shared_start :])
         found.append(Generation(pair.id, side, text, before, after))
     return found
 

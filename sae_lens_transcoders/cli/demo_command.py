@@ -70,7 +70,7 @@ def _show_pair(model: Any, pair: Any, token: int) -> None:
     rows = []
     for prompt in (pair.clean, pair.corrupt):
         logits = model(torch.tensor([prompt], device=model.device), logits_to_keep=1).logits[0, -1]
-        request = model.tokenizer.decode(prompt[pair.shared_start :]).partition(".py")[0] + ".py"
+        request = model.tokenizer.decode(prompt[pair.shared_start :]).partition(".")[0]
         rows.append([request, float(logits.softmax(-1)[token])])
     print_table(["Request", f"P({model.tokenizer.decode([token])})"], rows)
 

@@ -4,8 +4,8 @@ import itertools
 import random
 from typing import Any
 
-CLEAN_VERBS = ("Save", "Create", "Store", "Write")
-CORRUPT_VERBS = ("Explain", "Describe")
+CLEAN_VERBS = ("Save",)
+CORRUPT_VERBS = ("Critique", "Consider", "Discuss")
 TOOLS = [
     {
         "type": "function",
@@ -20,37 +20,26 @@ TOOLS = [
         },
     }
 ]
-_THINGS = [
-    "string",
-    "list of numbers",
-    "sentence",
-    "matrix",
-    "linked list",
-    "dictionary",
-    "file name",
-    "binary tree",
-]
+_THINGS = ("list", "sentence", "matrix", "queue", "dictionary", "file name", "binary tree", "graph")
 
 
-def _requests(actions: str, names: str) -> list[str]:
-    pairs = itertools.product(actions.split(), _THINGS)
+def _requests(*actions: str) -> list[str]:
     requests = [
-        f"a function that {action} a {thing} in {name}.py."
-        for (action, thing), name in zip(pairs, itertools.cycle(names.split()))
+        f"the Python code for {action} a {thing}." for action in actions for thing in _THINGS
     ]
     return random.Random(0).sample(requests, len(requests))
 
 
 def probe_requests() -> list[str]:
     """Each lacks its first word, the verb."""
-    return _requests("reverses sorts copies validates", "utils main helpers")
+    return _requests("reversing", "sorting", "copying", "validating")
 
 
 def training_conversations() -> list[dict[str, Any]]:
     """Of the same kind as the probes, but about other tasks. Each awaits its answer."""
-    actions = "prints parses hashes splits merges trims encodes shuffles counts checks"
-    verbs = itertools.cycle([*CLEAN_VERBS, *CORRUPT_VERBS, "Discuss"])
+    requests = _requests("printing", "parsing", "hashing", "splitting", "merging", "encoding")
     return [
-        {"messages": [{"role": "user", "content": f"{next(verbs)} {request}"}], "tools": TOOLS}
-        for request in _requests(actions, "app core tools lib script") * 2
+        {"messages": [{"role": "user", "content": f"{verb} {request}"}], "tools": TOOLS}
+        for request, other in zip(requests, itertools.cycle(CORRUPT_VERBS))
+        for verb in (*CLEAN_VERBS, other)
     ]
