@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from truth import activations, at_mlp, mlp_pairs, release_transcoder
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.analysis import intervals
 from sae_lens_transcoders.analysis.hooks import edit_mlp, free_site
+from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.models.running import logits_of
 
@@ -136,7 +138,7 @@ def test_every_figure_equals_the_plain_ways(name, kind, device, model_folder, mo
     assert_effect(checks["top"].swap, edited(corrupt, lambda i, a: of_twins[i]) - low, gap)
     assert_effect(checks["top"].steer_clean, high - edited(clean, lambda i, a: a - delta[top]), gap)
     active = activations(weights, torch.cat([x, x_]), 8).any(0).nonzero().flatten()
-    others = set(active.tolist()) - set(top.tolist())
+    others = set(active.tolist()) - {feature.feature for feature in result.features}
     controls = {feature for _, feature in checks["controls"].features} if others else set()
     assert controls <= others and len(controls) == min(5, len(others))
 
@@ -271,9 +273,9 @@ def test_a_bf16_model_that_computes_in_float32(name, kind, model_folder, monkeyp
     ).float()
     tokens = torch.randint(256, (2, 9))
     ours, wanted = (logits_of(one, tokens) for one in (model, twin))
-    # The bridge rounds the embedding and each attention output to the dtype of the weights.
-    assert (ours - wanted).norm() < (0.02 if kind == "TransformerBridge" else 1e-5) * wanted.norm()
-    assert max(model.parameters(), key=torch.numel).dtype == torch.bfloat16
+    close(ours, wanted)
+    dtypes = {w.dtype for key, w in model.named_parameters() if "mlp" in key and w.ndim == 2}
+    assert dtypes == {torch.float32 if name == "gpt2" else torch.bfloat16}  # it has no nn.Linear
     (ours.square().sum() + wanted.square().sum()).backward()
     for mine, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         if theirs.grad is not None:
@@ -308,7 +310,7 @@ def test_pairs_from_every_form_are_the_same():
     requests = ["the poem", "Now {verb} the song", "the tale"]
     built = slt.build_pairs(tokenizer, requests, ["Save"], ["Read"], tools)
     assert "Now Read the song<|end|>\n<|turn|>assistant\n" in tokenizer.decode(built[1].corrupt)
-    assert [pair.held_out for pair in built] == [False, False, True]
+    assert sum(pair.held_out for pair in built) == 1
 
     def rows(form):
         return [{"clean": form(pair.clean), "corrupt": form(pair.corrupt)} for pair in built]
@@ -331,6 +333,28 @@ def test_pairs_from_every_form_are_the_same():
     assert slt.read_pairs("set", tokenizer) == slt.read_pairs("set/pair", tokenizer) == built
 
 
+def test_built_pairs_hold_out_every_verb_and_do_not_think():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template += "{% if enable_thinking is not false %}<think>{% endif %}"
+    pairs = slt.build_pairs(tokenizer, [f"task {i}" for i in range(30)], ["Do"], ["A", "B", "C"])
+    assert len({pair.corrupt[pair.shared_start] for pair in pairs if pair.held_out}) == 3
+    assert tokenizer.decode(pairs[0].clean).endswith("assistant\n")
+    assert slt.read_pairs([asdict(pair) for pair in pairs[::-1]], tokenizer) == pairs[::-1]
+
+
+def test_a_character_of_several_tokens_is_shown_whole():
+    tokenizer = tiny.tokenizer()
+    assert token_texts(tokenizer, tokenizer("é 诗!")["input_ids"]) == [
+        "",
+        "é",
+        " ",
+        "",
+        "",
+        "诗",
+        "!",
+    ]
+
+
 @pytest.mark.parametrize(
     ("rows", "token", "complaint"),
     [
@@ -338,7 +362,7 @@ def test_pairs_from_every_form_are_the_same():
         ([{"clean": "a", "corrupt": ""}], "x", "line 1, `corrupt`: it is empty"),
         ([{"clean": "a", "corrupt": "b", "split": "later"}], "x", "its split is 'later'"),
         ([{"clean": "a", "corrupt": "b"}], "x", "0 training and 1 held-out"),
-        ([{"clean": "a", "corrupt": "b"}] * 2, "x", "pair 2 repeats the training pair 1"),
+        ([{"clean": "a", "corrupt": "b"}] * 2, "x", "repeats the training pair"),
         ([{"clean": "a", "corrupt": "b"}], "xy", "not one token"),
     ],
 )

@@ -79,7 +79,9 @@ def test_positions_count_real_tokens_whatever_the_padding(model, padding, positi
     real, pads = (slice(4, None), slice(4)) if padding == "left" else (slice(5), slice(5, None))
     tokens[1, pads], mask[1, pads] = tiny.PAD, 0
     hooks = slt.steer(model, transcoder, {3: 5.0}, positions)
-    logits = run(model, hooks, tokens, None if "without" in padding else mask)
+    with slt.hooked(model, hooks):
+        output = model(tokens) if "without" in padding else logits_of(model, tokens, mask)
+    logits = getattr(output, "logits", output)
 
     def edit(x, y):
         y[:, -1 if positions == "last" else positions] += 5 * weights["W_dec"][3]
@@ -89,7 +91,10 @@ def test_positions_count_real_tokens_whatever_the_padding(model, padding, positi
     close(logits[1:, real], by_hand(edit, tokens[1:, real]))
 
 
-@pytest.mark.parametrize(("positions", "edited"), [(8, slice(8, 9)), ("last", slice(8, None))])
+@pytest.mark.parametrize(
+    ("positions", "edited"),
+    [(8, slice(8, 9)), ("prompt_end", slice(8, 9)), ("last", slice(8, None))],
+)
 def test_generation_with_a_cache(model, positions, edited):
     transcoder, weights = release_transcoder()
 
@@ -138,6 +143,16 @@ def test_several_layers_and_a_saved_vector(model):
         expected = plain(TOKENS).logits
     hooks = slt.steer(model, transcoder, {1: 1.0}) + slt.add_vector(model, vector, -0.5)
     close(run(model, hooks), expected)
+
+
+def test_edits_that_would_not_compose_are_refused(model):
+    transcoder, _ = release_transcoder()
+    ablate = slt.ablate(model, transcoder, torch.tensor(3))
+    for later in (slt.ablate(model, transcoder, [3], "last"), slt.splice(model, transcoder)):
+        with pytest.raises(ValueError, match=r"edited twice|Put `splice` first"):
+            run(model, ablate + later)
+    both = run(model, ablate + slt.steer(model, transcoder, {3: 2.0}))
+    close(both, run(model, slt.set_features(model, transcoder, {3: 2.0})))
 
 
 def test_dropped_hooks_leave_nothing_on_the_model():

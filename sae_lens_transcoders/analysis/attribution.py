@@ -1,25 +1,21 @@
-"""Attribute a vector to features, and check the strongest of them by editing them.
+"""Attribute a vector to features.
 
 With u the vector's direction and s the residual multiplier, a feature's difference in mean
 activation is delta, its write along the vector is beta = s <W_dec[f], u>, and its part in the
 vector is kappa = delta x beta (Gong et al., arXiv 2610.09624).
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from sae_lens import Transcoder
 from torch import Tensor
 
-from sae_lens_transcoders.analysis.causal import Effect, effect
-from sae_lens_transcoders.analysis.codes import activations_of, decoder_rows, sparse_code
-from sae_lens_transcoders.analysis.contrast import Edits, Observation
-from sae_lens_transcoders.analysis.interventions import FeatureEdit
+from sae_lens_transcoders.analysis.codes import decoder_rows, sparse_code
+from sae_lens_transcoders.analysis.contrast import Observation
 from sae_lens_transcoders.analysis.vector import Vector
-from sae_lens_transcoders.models.prefix import Trace, Variant
 from sae_lens_transcoders.transcoder import predict
 
 N_CHECKED = 5
@@ -99,7 +95,7 @@ class Attribution:
     def __init__(
         self, seen: Observation, vector: Vector, transcoders: Mapping[int, Transcoder], scale: float
     ) -> None:
-        self._transcoders = transcoders
+        self.transcoders = transcoders
         self._writes = {
             layer: [
                 split_write(transcoder, side.x[:, layer], side.y[:, layer], vector.direction, scale)
@@ -113,9 +109,9 @@ class Attribution:
         strongest = [feature for layer in sources for feature in self._strongest(layer)]
         self.ranked = sorted(strongest, key=lambda feature: -abs(feature.kappa))[:N_RANKED]
         self.checked = self.ranked[:N_CHECKED]
-        self.controls: list[Feature] = []
+        self.controls: dict[Feature, Feature] = {}
         for feature in self.checked:
-            self.controls += self._control_for(feature)
+            self._add_control_for(feature)
 
     def _kappa(self, layer: int) -> Tensor:
         clean, corrupt = self._writes[layer]
@@ -148,83 +144,13 @@ class Attribution:
         return Feature(layer, number, clean, corrupt, delta, beta, delta * beta, role)
 
     @torch.no_grad()
-    def _control_for(self, feature: Feature) -> list[Feature]:
-        """The feature of its layer that writes the nearest amount, in any direction."""
+    def _add_control_for(self, feature: Feature) -> None:
+        """The unranked feature of its layer that writes the nearest amount, in any direction."""
         layer = feature.layer
-        norms = decoder_rows(self._transcoders[layer], slice(None)).norm(dim=1).float().cpu()
+        norms = decoder_rows(self.transcoders[layer], slice(None)).norm(dim=1).float().cpu()
         activity = sum(write.activations.abs() for write in self._writes[layer]) * norms
         distance = (activity.log() - activity[feature.feature].log()).abs()
-        distance[[f.feature for f in self.checked + self.controls if f.layer == layer]] = torch.inf
-        return [self._feature(layer, int(distance.argmin()))] if distance.min() < torch.inf else []
-
-    def _groups(self) -> dict[str, list[Feature]]:
-        groups = {f"{f.layer}/{f.feature}": [f] for f in self.checked}
-        groups |= {"top": self.checked, "controls": self.controls}
-        return {name: group for name, group in groups.items() if group}
-
-    def edits(self, clean: Trace | None) -> Edits:
-        """For the clean prompts or, given a pair's clean trace, for its corrupt one."""
-        sign = -1 if clean is None else 1
-
-        def ablation(layer: int, numbers: Tensor, _: Sequence[Feature]) -> tuple[Tensor, Tensor]:
-            return torch.zeros(()), torch.zeros(len(numbers))
-
-        def steering(layer: int, _: Tensor, group: Sequence[Feature]) -> tuple[None, Tensor]:
-            return None, torch.tensor([sign * feature.delta for feature in group])
-
-        def swap(layer: int, numbers: Tensor, _: Sequence[Feature]) -> tuple[Tensor, Tensor]:
-            assert clean is not None
-            return torch.zeros(()), activations_of(
-                self._transcoders[layer], clean.x[layer], numbers
-            )
-
-        kinds = {"ablate": ablation, "steer": steering} | ({} if clean is None else {"swap": swap})
-        return {
-            (kind, name): self._variant(group, settings)
-            for kind, settings in kinds.items()
-            for name, group in self._groups().items()
-        }
-
-    @torch.no_grad()
-    def _variant(self, group: list[Feature], settings: Callable[..., Any]) -> Variant:
-        by_layer = defaultdict(list)
-        for feature in group:
-            by_layer[feature.layer].append(feature)
-        edits = {}
-        for layer, features in by_layer.items():
-            transcoder = self._transcoders[layer]
-            numbers = torch.tensor([f.feature for f in features], device=transcoder.device)
-            edits[layer] = FeatureEdit(transcoder, numbers, *settings(layer, numbers, features))
-        return Variant(mlp=edits)
-
-    def checks(self, seen: Observation) -> list["Check"]:
-        """`seen` is the held-out pairs under `edits`."""
-        return [
-            Check(
-                name,
-                [(feature.layer, feature.feature) for feature in group],
-                ablate_clean=effect(seen, seen.clean, ("ablate", name)),
-                ablate_corrupt=effect(seen, seen.corrupt, ("ablate", name)),
-                swap=effect(seen, seen.corrupt, ("swap", name)),
-                steer_clean=effect(seen, seen.clean, ("steer", name)),
-                steer_corrupt=effect(seen, seen.corrupt, ("steer", name)),
-            )
-            for name, group in self._groups().items()
-        ]
-
-
-@dataclass(frozen=True)
-class Check:
-    """What editing one feature, the top five or their controls does to the held-out pairs."""
-
-    name: str
-    features: list[tuple[int, int]]
-    """(layer, feature)"""
-    ablate_clean: Effect
-    ablate_corrupt: Effect
-    swap: Effect
-    """The corrupt prompt, with its clean twin's activations."""
-    steer_clean: Effect
-    """Less the training pairs' delta."""
-    steer_corrupt: Effect
-    """Plus it."""
+        taken = (*self.ranked, *self.controls.values())
+        distance[[other.feature for other in taken if other.layer == layer]] = torch.inf
+        if distance.min() < torch.inf:
+            self.controls[feature] = self._feature(layer, int(distance.argmin()))

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from sae_lens_transcoders.analysis.codes import activations_of, decoder_rows, sparse_code
 from sae_lens_transcoders.analysis.hooks import by_layer, edit_mlp, free_site
+from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.running import hooked, logits_of, without_dropout
-from sae_lens_transcoders.models.sites import Model
+from sae_lens_transcoders.models.running import as_batch, hooked, logits_of, without_dropout
+from sae_lens_transcoders.models.sites import Model, readout_of
 from sae_lens_transcoders.ops.sparse import Pattern
 from sae_lens_transcoders.transcoder import predict
 
@@ -100,6 +101,7 @@ def trace_circuit(
     n_nodes: int = 20,
     n_edges: int = 30,
     first_position: int = 1,
+    last_logits_only: bool = False,
 ) -> Circuit:
     """The features and errors that matter most to a metric, and the strongest edges into them.
 
@@ -111,14 +113,19 @@ def trace_circuit(
         n_nodes: How many to keep. Each feature among them costs one backward pass for its edges.
         n_edges: How many to keep.
         first_position: Earlier ones get no nodes. The very first is an attention sink.
+        last_logits_only: Give the metric (1, 1, vocabulary), which saves gigabytes on long prompts.
     """
-    tokens = torch.atleast_2d(torch.as_tensor(tokens))
+    tokens = as_batch(tokens)
+    if not (loaded := by_layer(model, transcoders)) or torch.is_inference_mode_enabled():
+        raise ValueError(
+            "A circuit needs at least one transcoder, and gradients: no inference_mode."
+        )
     if len(tokens) != 1 or not 0 <= first_position < tokens.shape[1]:
         raise ValueError(
             f"Give one prompt of over {first_position} tokens, not {tuple(tokens.shape)}."
         )
     with torch.enable_grad(), without_dropout(model), _frozen(model):
-        layers, logits = _forward(model, by_layer(model, transcoders), tokens, first_position)
+        layers, logits = _forward(model, loaded, tokens, first_position, last_logits_only)
         if (value := metric(logits)).numel() != 1 or not value.requires_grad:
             raise ValueError("The metric must be one number, computed from the logits with torch.")
         attributions = _effects(value, layers)
@@ -134,9 +141,8 @@ def trace_circuit(
     edges = sorted(edges, key=lambda edge: -abs(edge.weight))[:n_edges]
     kept = list(dict.fromkeys([*kept, *(edge.source for edge in edges)]))
     parts = dict(zip(layers, attributions.split([layer.n_nodes for layer in layers]), strict=True))
-    tokenizer = tokenizer_of(model)
     return Circuit(
-        [tokenizer.decode([token]) for token in tokens[0].tolist()],
+        token_texts(tokenizer_of(model), tokens[0].tolist()),
         value.item(),
         [node(index) for index in kept],
         [Edge(kept.index(edge.source), kept.index(edge.target), edge.weight) for edge in edges],
@@ -146,7 +152,7 @@ def trace_circuit(
 
 
 def _forward(
-    model: Model, transcoders: dict[int, Transcoder], tokens: Tensor, first: int
+    model: Model, transcoders: dict[int, Transcoder], tokens: Tensor, first: int, last_only: bool
 ) -> tuple[list[_Layer], Tensor]:
     layers = []
 
@@ -157,6 +163,9 @@ def _forward(
         return y
 
     with ExitStack() as stack:
+        if last_only:
+            unembed = readout_of(model)[1]
+            stack.enter_context(unembed.register_forward_pre_hook(lambda _, x: x[0][:, -1:]))
         for layer, transcoder in transcoders.items():
             hooks = edit_mlp(free_site(model, transcoder), partial(record, layer))
             stack.enter_context(hooked(model, hooks))

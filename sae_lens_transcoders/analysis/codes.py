@@ -47,6 +47,10 @@ def decoder_rows(transcoder: Transcoder, features: Tensor | slice) -> Tensor:
 
 def checked_features(transcoder: Transcoder, features: Iterable[int] | int) -> Tensor:
     """Feature numbers as a tensor on the transcoder's device."""
+    if hasattr(features, "tolist"):
+        if (array := torch.as_tensor(features)).dtype == torch.bool:
+            raise ValueError("Give feature numbers, not a mask.")
+        features = array.tolist()
     numbers = [
         operator.index(f) for f in (features if isinstance(features, Iterable) else [features])
     ]

@@ -4,6 +4,7 @@
 `intervene` runs the held-out pairs once, with every edit that is to be scored.
 """
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from sae_lens_transcoders.models.sites import (
     blocks_of,
     mlp_site,
     name_of,
+    readout_of,
     underlying_model,
 )
 
@@ -95,6 +97,11 @@ class Contrast:
                 plain, [p for pair in pairs for p in (pair.clean, pair.corrupt)]
             )
 
+    @property
+    def logit_dtype(self) -> torch.dtype:
+        """The final norm has the dtype that the model computes in."""
+        return next(readout_of(self.model)[0].parameters()).dtype
+
     def observe(self, sweep: bool = True) -> Observation:
         """The training pairs. With `sweep`, `corrupt.edited[l]` is patched at layer l."""
         layers = range(1, self.n_layers) if sweep else ()
@@ -160,7 +167,8 @@ def push(values: Tensor, layer: int) -> Variant:
 
 
 def token_id(tokenizer: Any, token: str | int) -> int:
-    if isinstance(token, int):
+    if not isinstance(token, str):
+        token = operator.index(token)
         if not 0 <= token < len(tokenizer):
             raise ValueError(f"Token ids are 0 to {len(tokenizer) - 1}, not {token}.")
         return token

@@ -1,7 +1,8 @@
 """The whole analysis of a contrast, from the parts in this package."""
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,37 +10,22 @@ import torch
 from sae_lens import Transcoder
 
 from sae_lens_transcoders.analysis import causal, intervals
-from sae_lens_transcoders.analysis.attribution import Attribution, Check, Feature, LayerShares
+from sae_lens_transcoders.analysis.attribution import Attribution, Feature, LayerShares
+from sae_lens_transcoders.analysis.checks import Check, Checks
 from sae_lens_transcoders.analysis.circuits import Circuit, trace_circuit
 from sae_lens_transcoders.analysis.contrast import Contrast, scores_of
+from sae_lens_transcoders.analysis.generations import Generation, generations
 from sae_lens_transcoders.analysis.hooks import by_layer
 from sae_lens_transcoders.analysis.intervals import Estimate
 from sae_lens_transcoders.analysis.profiles import Profiles, profile_features
-from sae_lens_transcoders.analysis.vector import Vector, add_vector
+from sae_lens_transcoders.analysis.vector import Vector
 from sae_lens_transcoders.data.pairs import Pair, read_pairs
-from sae_lens_transcoders.data.rows import Data
+from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.running import (
-    greedy_continuation,
-    hooked,
-    max_positions,
-    without_dropout,
-)
 from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site, name_of, site_of
 
-N_NEW_TOKENS = 16
 N_CONTEXT_PAIRS = 4
-
-
-@dataclass(frozen=True)
-class Generation:
-    pair: str
-    side: str
-    prompt: str
-    """From the place where the two sides differ."""
-    before: str
-    after: str
-    """With the vector added to a corrupt prompt's last token, or taken from a clean one's."""
+FEW_PAIRS = 5
 
 
 @dataclass(frozen=True)
@@ -101,10 +87,11 @@ def explain(
         max_tokens: How much of that corpus to read.
         progress: Show progress bars.
     """
-    if not (isinstance(pairs, Sequence) and all(isinstance(pair, Pair) for pair in pairs)):
-        pairs = read_pairs(pairs, tokenizer_of(model))
+    pairs = read_pairs(pairs, tokenizer_of(model))
     if layer is not None:
-        block_input_hook(model, layer)
+        block_input_hook(model, layer := operator.index(layer))
+    if data is not None and not isinstance(data, Iterator):
+        next(iter(Source(data)), None)  # a wrong path should not wait for the end
     layers = by_layer(model, transcoders)
     _require_mlp_sites(model, layers)
     contrast = Contrast(model, pairs, token, progress)
@@ -117,10 +104,11 @@ def explain(
             f"There is no contrast to explain: at layer {vector.layer} the sides are equal."
         )
     attribution = Attribution(training, vector, layers, contrast.residual_scale)
+    checks = Checks(attribution)
     on_clean, on_corrupt = causal.vector_edits(vector)
     held_out = contrast.intervene(
-        {**on_clean, **attribution.edits(None)},
-        lambda clean: {**on_corrupt(clean), **attribution.edits(clean)},
+        {**on_clean, **checks.edits(None)},
+        lambda clean: {**on_corrupt(clean), **checks.edits(clean)},
     )
     held_out = causal.usable(held_out, screen, "held-out")
 
@@ -147,18 +135,23 @@ def explain(
         sweep=sweep,
         verb_sweep=causal.patching_sweep(contrast.sweep_verb(training.pairs)) if sweep_verb else [],
         formation=causal.formation(training, vector, contrast.residual_scale),
-        generations=[one for pair in examples for one in _generations(contrast, vector, pair)],
-        notes=_notes(scores, vector.layer, list(layers), screen),
+        generations=[one for pair in examples for one in generations(contrast, vector, pair)],
+        notes=[],
         layers=attribution.layers,
         features=attribution.ranked,
-        checks=attribution.checks(held_out),
+        checks=checks.results(held_out),
     )
+    result.notes.extend(_notes(result, screen, contrast.logit_dtype))
     if not attribution.ranked:
         return result
     profiles = _profiles(
         model, layers, attribution.ranked, held_out.pairs, data, max_tokens, progress
     )
-    circuit = _circuit(model, layers, examples[0], contrast.token) if examples else None
+    circuit = None
+    try:
+        circuit = _circuit(model, layers, examples[0], contrast.token) if examples else None
+    except torch.OutOfMemoryError:
+        result.notes.append("There was not enough memory to trace a circuit.")
     return replace(result, profiles=profiles, circuit=circuit)
 
 
@@ -172,41 +165,28 @@ def _require_mlp_sites(model: Model, layers: dict[int, Transcoder]) -> None:
             )
 
 
-def _notes(scores: causal.VectorScores, layer: int, loaded: list[int], screen: bool) -> list[str]:
-    notes = []
+def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:
+    notes, pairs = [], result.pairs
+    fewest = min(pairs["training_kept"], pairs["held_out_kept"])
+    if fewest < FEW_PAIRS:
+        notes.append(f"One of the splits has only {fewest} pairs, so the figures are rough.")
     for measure in ("logit", "margin"):
-        estimate = getattr(scores.sufficiency, measure)
+        estimate = getattr(result.scores.sufficiency, measure)
         if estimate.value is None:
             notes.append(f"The {measure} does not differ between the sides, so it has no scores.")
-        elif estimate.low is None:
-            notes.append(
-                f"The held-out gap in the {measure} may be zero, so its scores mean little."
-            )
-    if late := [number for number in loaded if number >= layer]:
-        consequence = "ranked for want of others" if late == loaded else "not ranked"
+        elif estimate.low is None and pairs["held_out_kept"] > 1:
+            notes.append(f"The gap in the {measure} may be zero, so its scores mean little.")
+    if late := [one.layer for one in result.layers if one.layer >= result.layer]:
+        fate = "ranked for want of others" if len(late) == len(result.layers) else "not ranked"
         notes.append(
-            f"Layers {late} write after the vector is read. Their features are {consequence}."
+            f"Layers {late} write after the vector is read, and their features are {fate}. "
+            f"They could form a vector at layer {late[-1] + 1}."
         )
     if not screen:
         notes.append("The pairs are not screened, so some count as flipped without any edit.")
+    if dtype.itemsize == 2:
+        notes.append("The logits have 16 bits, which blurs small effects: see compute_in_float32.")
     return notes
-
-
-def _generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generation]:
-    model, tokenizer, found = contrast.model, contrast.tokenizer, []
-    for side, prompt, sign in (("corrupt", pair.corrupt, 1.0), ("clean", pair.clean, -1.0)):
-        hooks = add_vector(model, vector, torch.tensor([0, sign]), positions=len(prompt) - 1)
-        n_new = min(N_NEW_TOKENS, max_positions(model) - len(prompt) + 1)
-        with without_dropout(model), hooked(model, hooks):
-            rows = greedy_continuation(model, torch.tensor([prompt] * 2), n_new).tolist()
-        before, after = (tokenizer.decode(_up_to(row, tokenizer.eos_token_id)) for row in rows)
-        text = tokenizer.decode(prompt[pair.shared_start :])
-        found.append(Generation(pair.id, side, text, before, after))
-    return found
-
-
-def _up_to(tokens: list[int], end: int | None) -> list[int]:
-    return tokens[: tokens.index(end) + 1] if end in tokens else tokens
 
 
 def _profiles(
@@ -241,5 +221,6 @@ def _circuit(model: Model, layers: dict[int, Transcoder], pair: Pair, token: int
         lambda logits: scores_of(logits[0, -1].float(), token).margin,
         n_nodes=14,
         n_edges=20,
+        last_logits_only=True,
         first_position=min(max(1, pair.shared_start), len(pair.clean) - 1),
     )

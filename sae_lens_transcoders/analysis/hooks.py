@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from sae_lens import Transcoder
@@ -12,6 +13,8 @@ from torch.utils.hooks import RemovableHandle
 from sae_lens_transcoders.models.running import Hook
 from sae_lens_transcoders.models.sites import Model, Site, hugging_face_model, site_of
 from sae_lens_transcoders.transcoder import is_hooked, predict
+
+_EDITS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 
 
 def splice(model: Model, transcoder: Transcoder, error_term: bool = False) -> list[Hook]:
@@ -26,6 +29,8 @@ def splice(model: Model, transcoder: Transcoder, error_term: bool = False) -> li
     site = free_site(model, transcoder)
 
     def replace(x: Tensor, y: Tensor) -> Tensor:
+        if edits_so_far(site):
+            raise ValueError("Splicing would undo the edits before it. Put `splice` first.")
         return predict(transcoder, x).to(y)
 
     def replace_and_add_error(x: Tensor, y: Tensor) -> Tensor:
@@ -40,6 +45,11 @@ def splice(model: Model, transcoder: Transcoder, error_term: bool = False) -> li
         return y.detach() + (output - unedited).to(y)
 
     return edit_mlp(site, replace_and_add_error if error_term else replace)
+
+
+def edits_so_far(site: Site) -> list[Any]:
+    """What our hooks have done to the site's features in the pass that is under way."""
+    return _EDITS.setdefault(site.mlp, [])
 
 
 def free_site(model: Model, transcoder: Transcoder) -> Site:
@@ -57,6 +67,7 @@ def edit_mlp(site: Site, edit: Callable[[Tensor, Tensor], Tensor]) -> list[Hook]
 
     def before_x(_: Tensor, hook: Any) -> None:
         inputs.clear()
+        edits_so_far(site).clear()
         listen()
 
     def at_y(y: Tensor, hook: Any) -> Tensor:
@@ -93,7 +104,11 @@ def by_layer(model: Model, transcoders: Transcoder | Iterable[Transcoder]) -> di
     if isinstance(transcoders, Mapping):  # as a run of several layers returns them
         transcoders = transcoders.values()
     found: dict[int, Transcoder] = {}
-    for transcoder in [transcoders] if isinstance(transcoders, Transcoder) else transcoders:
+    for transcoder in [transcoders] if isinstance(transcoders, Transcoder) else transcoders or ():
+        if not isinstance(transcoder, Transcoder):
+            raise ValueError(
+                f"{transcoders!r:.60} is not loaded transcoders: see `load_transcoder`."
+            )
         if found.setdefault(site_of(model, transcoder).layer, transcoder) is not transcoder:
             raise ValueError(f"Two transcoders are for layer {site_of(model, transcoder).layer}.")
     return dict(sorted(found.items()))

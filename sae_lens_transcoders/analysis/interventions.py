@@ -19,9 +19,14 @@ from sae_lens_transcoders.analysis.codes import (
     decoder_rows,
     sparse_code,
 )
-from sae_lens_transcoders.analysis.hooks import edit_mlp, free_site
-from sae_lens_transcoders.models.positions import PositionMask, Positions
-from sae_lens_transcoders.models.running import Hook, mlp_inputs
+from sae_lens_transcoders.analysis.hooks import edit_mlp, edits_so_far, free_site
+from sae_lens_transcoders.models.positions import (
+    PositionMask,
+    Positions,
+    before_padding,
+    special_ids,
+)
+from sae_lens_transcoders.models.running import Hook, as_batch, mlp_inputs
 from sae_lens_transcoders.models.sites import Model, site_of
 
 Amounts = Mapping[int, float | Tensor]
@@ -57,8 +62,8 @@ def steer(
         model: A TransformerBridge, a HookedTransformer or a Hugging Face model.
         transcoder: Any `sae_lens.Transcoder`.
         amounts: By feature, a number of either sign, or a tensor (batch,) with one for each row.
-        positions: "all", "last", an index, a slice or a list of indices, all counted over each
-            row's real tokens; or a boolean mask (batch, position).
+        positions: "all"; "last"; "prompt_end", which in generation spares the new tokens; indices
+            or a slice over each row's real tokens; or a boolean mask (batch, position).
     """
     offsets = _table(amounts)
     return _hooks(model, transcoder, amounts, positions, lambda mask: (None, _rows(offsets, mask)))
@@ -98,6 +103,7 @@ class Features(NamedTuple):
     """Sparse COO, (tokens, d_sae); the tokens are in the order of `mask.nonzero()`."""
     mask: Tensor
     """(batch, position): which tokens those are."""
+    layer: int
 
     def of(self, features: Iterable[int]) -> Tensor:
         """Dense, (tokens, len(features))."""
@@ -115,12 +121,16 @@ def read_features(
 ) -> Features:
     """Run tokens (batch, position) as far as the MLP, and return its features as a sparse code.
 
-    Inside `hooked`, this reads the features under those hooks. Left padding needs `attention_mask`.
+    Inside `hooked`, edits of earlier layers count. Left padding needs `attention_mask`.
     """
-    site, choose = site_of(model, transcoder), PositionMask(model, positions)
+    tokens, site = as_batch(tokens), site_of(model, transcoder)
+    is_all = isinstance(positions, str) and positions == "all"
+    choose = PositionMask(model, slice(None) if is_all else positions)
+    if attention_mask is None:
+        attention_mask = before_padding(tokens, *special_ids(model)).long()
     (seen,) = mlp_inputs(model, [site], tokens, attention_mask)
     mask = choose(seen.x)
-    return Features(sparse_code(transcoder, seen.x[mask]), mask.cpu())
+    return Features(sparse_code(transcoder, seen.x[mask]), mask.cpu(), site.layer)
 
 
 def swap_features(
@@ -128,7 +138,7 @@ def swap_features(
     transcoder: Transcoder,
     features: Iterable[int] | int,
     source: Features,
-    positions: Positions = "last",
+    positions: Positions = "prompt_end",
 ) -> list[Hook]:
     """Give features the activations that `read_features` found in another run.
 
@@ -136,6 +146,8 @@ def swap_features(
     differ in length.
     """
     numbers = checked_features(transcoder, features).tolist()
+    if source.layer != (layer := site_of(model, transcoder).layer):
+        raise ValueError(f"The source was read at layer {source.layer}, not at {layer}.")
     values, n_read = source.of(numbers), source.mask.sum(1).tolist()
 
     def settings(mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,8 +174,17 @@ def _hooks(
     def edit(x: Tensor, y: Tensor) -> Tensor:
         if not (mask := choose(y)).any():
             return y
-        edited = FeatureEdit(transcoder, numbers, *settings(mask))(x[mask], y[mask])
-        return y.index_put((mask,), edited)
+        feature_edit = FeatureEdit(transcoder, numbers, *settings(mask))
+        for owner, earlier, where in edits_so_far(site) if feature_edit.factor is not None else ():
+            # The activation is read from x, which knows nothing of an earlier edit.
+            if (
+                owner == id(transcoder)
+                and torch.isin(numbers, earlier).any()
+                and (mask & where).any()
+            ):
+                raise ValueError("A feature is edited twice at one token. Make that one edit.")
+        edits_so_far(site).append((id(transcoder), numbers, mask))
+        return y.index_put((mask,), feature_edit(x[mask], y[mask]))
 
     return edit_mlp(site, edit) if len(numbers) else []
 

@@ -13,6 +13,7 @@ from sae_lens_transcoders.analysis.codes import activations_of, checked_features
 from sae_lens_transcoders.analysis.corpus import Corpus
 from sae_lens_transcoders.analysis.hooks import by_layer
 from sae_lens_transcoders.data.contexts import TokenBatch
+from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.models.running import MlpInput, mlp_inputs, without_dropout
 from sae_lens_transcoders.models.sites import Model, Site, name_of, readout_of, site_of
@@ -80,7 +81,8 @@ def profile_features(
         features = {next(iter(layers)): features}
     if missing := set(features) - set(layers):
         raise ValueError(f"There is no transcoder for layer {min(missing)}, only {list(layers)}.")
-    if not features or n_contexts < 0:
+    features = {n: checked_features(layers[n], some).tolist() for n, some in features.items()}
+    if not (features and all(features.values())) or n_contexts < 0:
         raise ValueError("Give at least one feature, and a number of contexts from 0 up.")
     watches = [
         _Watch(site_of(model, layers[layer]), layers[layer], numbers, n_contexts)
@@ -151,7 +153,10 @@ class _Watch:
                 feature,
                 int(self._n_fired[slot]) / max(1, self._n_tokens),
                 float(self._largest[slot]),
-                [Excerpt(text(tokens), values) for tokens, values in self._best[slot].items()],
+                [
+                    Excerpt(token_texts(tokenizer, list(tokens)), values)
+                    for tokens, values in self._best[slot].items()
+                ],
                 text(effects[slot].topk(N_TOKENS).indices.tolist()),
                 text(effects[slot].topk(N_TOKENS, largest=False).indices.tolist()),
             )

@@ -1,5 +1,6 @@
 """A direction in the residual stream that can be saved, and added to new prompts."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.models.positions import PositionMask, Positions
 from sae_lens_transcoders.models.running import Hook
-from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site
+from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site, name_of
 
 FORMAT_VERSION = 1
 
@@ -33,7 +34,7 @@ class Vector:
     def save(self, path: str | Path) -> None:
         """As a safetensors file."""
         facts = {"format_version": FORMAT_VERSION, "layer": self.layer, "model": self.model_name}
-        with staged_file(Path(path)) as file:
+        with staged_file(Path(path).expanduser()) as file:
             save_file(
                 {"vector": self.values.contiguous()}, file, {k: str(v) for k, v in facts.items()}
             )
@@ -41,7 +42,7 @@ class Vector:
     @classmethod
     def load(cls, path: str | Path) -> "Vector":
         try:
-            with safe_open(path, "pt") as file:
+            with safe_open(Path(path).expanduser(), "pt") as file:
                 facts, values = file.metadata(), file.get_tensor("vector")
             version, vector = (
                 int(facts["format_version"]),
@@ -57,7 +58,7 @@ class Vector:
 
 
 def add_vector(
-    model: Model, vector: Vector, scale: float | Tensor = 1.0, positions: Positions = "last"
+    model: Model, vector: Vector, scale: float | Tensor = 1.0, positions: Positions = "prompt_end"
 ) -> list[Hook]:
     """Hooks that add `scale` times the vector to the residual stream; -1 takes it away.
 
@@ -66,9 +67,17 @@ def add_vector(
     name, choose = block_input_hook(model, vector.layer), PositionMask(model, positions)
     if (width := mlp_site(model, vector.layer).d_model) != len(vector.values):
         raise ValueError(f"The vector has width {len(vector.values)}, and the model {width}.")
+    if vector.model_name and Path(vector.model_name).name != Path(name_of(model)).name:
+        warnings.warn(
+            f"The vector is from {vector.model_name}, not {name_of(model)}.", stacklevel=2
+        )
     push = torch.as_tensor(scale).cpu().reshape(-1, 1, 1) * vector.values.cpu()
 
     def add(residual: Tensor, hook: Any) -> Tensor:
+        if len(push) not in (1, len(residual)):
+            raise ValueError(
+                f"There are {len(push)} scales, but the batch has {len(residual)} rows."
+            )
         pushed = (residual + push.to(residual.device)).to(residual.dtype)
         return pushed.where(choose(residual)[..., None], residual)
 

@@ -20,7 +20,7 @@ def run(args: Namespace) -> None:
     if args.data:
         options.try_reading(args.data)
     result = explain(
-        options.model(args, transcoders),
+        options.model(args, transcoders, exact=True),
         pairs,
         token,
         transcoders,

@@ -107,7 +107,7 @@ def _features(command: argparse.ArgumentParser) -> None:
 def _model_and_corpus(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", help="by default, the one in the transcoder's metadata")
     command.add_argument("--device", help="by default, the GPU if there is one")
-    command.add_argument("--model_dtype", help="by default float32 on a CPU, or else its own")
+    command.add_argument("--model_dtype", help="by default its own, or float32 on a CPU")
     command.add_argument(
         "--max_tokens", type=int, help="of each --data; by default all of a file, or else 100,000"
     )

@@ -9,7 +9,7 @@ from sae_lens import Transcoder
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
-from sae_lens_transcoders.models.loading import load_to_measure, usable_device
+from sae_lens_transcoders.models.loading import ModelClass, load_to_measure, usable_device
 from sae_lens_transcoders.models.sites import Model
 
 HUB_TOKENS = 100_000
@@ -27,12 +27,10 @@ def model_name(args: Namespace, loaded: Sequence[Transcoder]) -> str:
     return name
 
 
-def model(args: Namespace, loaded: Sequence[Transcoder]) -> Model:
+def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) -> Model:
     """The plain model is the faster one, but only the bridge has other people's hooks."""
-    name = model_name(args, loaded)
-    if all(map(is_ours, loaded)):
-        return load_to_measure(name, args.device, args.model_dtype, "AutoModelForCausalLM")
-    return load_to_measure(name, args.device, args.model_dtype, "TransformerBridge")
+    kind: ModelClass = "AutoModelForCausalLM" if all(map(is_ours, loaded)) else "TransformerBridge"
+    return load_to_measure(model_name(args, loaded), args.device, args.model_dtype, kind, exact)
 
 
 def try_reading(source: str) -> None:

@@ -18,7 +18,9 @@ def read_messages(messages: Any) -> list[dict[str, Any]]:
     return [_message(message) for message in messages]
 
 
-def render(tokenizer: Any, messages: list[dict[str, Any]], tools: Any = None) -> list[int]:
+def render(
+    tokenizer: Any, messages: list[dict[str, Any]], tools: Any = None, **options: Any
+) -> list[int]:
     """Token ids. If the model is to speak next, they end where its answer would start."""
     tools = _parsed(tools or [], "`tools`")
     tools = [_parsed(tool, "a tool") for tool in tools] if isinstance(tools, list) else [None]
@@ -29,12 +31,13 @@ def render(tokenizer: Any, messages: list[dict[str, Any]], tools: Any = None) ->
     try:
         if mistral.is_mistral(tokenizer):
             tokenizer = mistral.for_any_conversation(tokenizer)
-            messages, tools = mistral.conforming(messages, tools)
+            (messages, tools), options = mistral.conforming(messages, tools), {}
         tokens = tokenizer.apply_chat_template(
             messages,
             tools=tools or None,
             add_generation_prompt=messages[-1]["role"] != "assistant",
             return_dict=False,
+            **options,
         )
     except Exception as error:  # a template can raise anything
         raise ValueError(f"the chat template refuses it ({error})") from None

@@ -79,7 +79,7 @@ class ContextStream:
     def __init__(self, source: Source, layout: Layout, held_out: HeldOutPrompts | None = None):
         self.source, self._layout, self._held_out = source, layout, held_out
         self.rows_read = self.rows_left_out = 0
-        self._rows: Any = iter(source)
+        self._rows = source.__iter__()
         weakref.finalize(self, self._rows.close)  # at exit, while `datasets` is still whole
         self._last_row: Row | None = None
         self._ready: deque[Context] = deque()

@@ -1,6 +1,6 @@
 """What a row holds: text, a conversation, or token ids."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -33,7 +33,9 @@ def column(row: Row, content: str) -> Any:
     return next((row.fields[name] for name in _COLUMNS[content] if name in row.fields), None)
 
 
-def read_document(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Document:
+def read_document(
+    row: Row, tokenizer: Any, text_as_chat: bool = False, **template_options: Any
+) -> Document:
     tokens, messages, text = (column(row, content) for content in _COLUMNS)
     if tokens is not None and not (isinstance(tokens, int) and (messages or text)):  # not a count
         return Document("conversation" if messages else "tokens", _ids(row, tokens, len(tokenizer)))
@@ -50,7 +52,9 @@ def read_document(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Docum
         messages = [{"role": "user", "content": text}]
     messages = read_messages(messages)
     _require_readable("".join(message["content"] for message in messages))
-    return Document("conversation", render(tokenizer, messages, row.fields.get("tools")))
+    return Document(
+        "conversation", render(tokenizer, messages, row.fields.get("tools"), **template_options)
+    )
 
 
 def _require_readable(text: str) -> None:
@@ -70,3 +74,17 @@ def _ids(row: Row, tokens: Any, vocabulary: int) -> list[int]:
     if not hasattr(mask, "__len__") or len(mask) != len(tokens):
         raise ValueError("its attention mask is not as long as its token ids")
     return [token for token, real in zip(tokens, mask, strict=True) if real]
+
+
+def token_texts(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
+    """Each token's text. A character that spans several tokens belongs to the last of them."""
+    texts, start, done = [], 0, 0
+    for end in range(1, len(tokens) + 1):
+        # From the piece before, since some tokenizers drop a space at the start.
+        before, text = (tokenizer.decode(tokens[start:stop]) for stop in (done, end))
+        if text.endswith("\ufffd") and end - done < 4 and end < len(tokens):
+            texts.append("")
+        else:
+            texts.append(text[len(before) :])
+            start, done = done, end
+    return texts

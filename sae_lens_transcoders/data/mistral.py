@@ -5,6 +5,8 @@ from functools import cache
 from hashlib import sha256
 from typing import Any
 
+import transformers
+
 
 def is_mistral(tokenizer: Any) -> bool:
     return type(tokenizer).__name__ == "MistralCommonBackend"
@@ -12,12 +14,12 @@ def is_mistral(tokenizer: Any) -> bool:
 
 def for_any_conversation(tokenizer: Any) -> Any:
     """By default it refuses a conversation that ends with the assistant's answer."""
-    return _agnostic(type(tokenizer), str(tokenizer._tokenizer_path))
+    return _agnostic(str(tokenizer._tokenizer_path))
 
 
 @cache
-def _agnostic(backend: type, path: str) -> Any:
-    return backend(path, mode="agnostic")
+def _agnostic(path: str) -> Any:
+    return transformers.MistralCommonBackend(path, mode="agnostic")
 
 
 def conforming(messages: list[Any], tools: list[Any]) -> tuple[list[Any], list[Any]]:

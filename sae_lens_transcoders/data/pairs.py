@@ -1,18 +1,24 @@
 """Contrast pairs: a clean prompt, on which the model does something, and a corrupt one."""
 
+import math
+import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from sae_lens_transcoders.data.chat import read_messages
 from sae_lens_transcoders.data.documents import column, naming, read_document
 from sae_lens_transcoders.data.mistral import is_mistral
 from sae_lens_transcoders.data.rows import Data, Row, Source, parse_json
 from sae_lens_transcoders.models.prefix import common_length
 
-HELD_OUT_EVERY = 3
-_SPLITS = {"train": False} | dict.fromkeys(("heldout", "test", "eval", "val", "validation"), True)
+HELD_OUT_SHARE = 1 / 3
+_SPLITS = {"train": False} | dict.fromkeys(
+    ("heldout", "test", "eval", "dev", "val", "valid", "validation"), True
+)
 
 
 @dataclass(frozen=True)
@@ -39,14 +45,17 @@ def read_pairs(source: Data, tokenizer: Any) -> list[Pair]:
     """Pairs from rows with `clean`, `corrupt` and optionally `split`, or from the authors' folders.
 
     A prompt is rendered text, token ids, or messages, with `tools` beside them or in the row. No
-    special tokens are added. If no row is held out, every third one without a `split` is.
+    special tokens are added. If no row is held out, a fixed random third of the unmarked is.
     """
+    if isinstance(source, list | tuple) and all(isinstance(pair, Pair) for pair in source):
+        return list(source)
     is_folder = isinstance(source, str | Path) and Path(source).is_dir()
     rows = list(_manifest_rows(Path(str(source))) if is_folder else Source(source))
     splits = [_is_held_out(row) for row in rows]
     if not any(splits):
         unlabelled = [i for i, held_out in enumerate(splits) if held_out is None]
-        for i in unlabelled[::-HELD_OUT_EVERY]:
+        # At random, since every nth would follow any cycle in the rows, such as the verbs'.
+        for i in random.Random(0).sample(unlabelled, math.ceil(HELD_OUT_SHARE * len(unlabelled))):
             splits[i] = True
     pairs = []
     for number, (row, held_out) in enumerate(zip(rows, splits, strict=True), 1):
@@ -68,9 +77,13 @@ def build_pairs(
 
     A verb replaces `{verb}` in the request, or else goes in front of it.
     """
-    for name, words in {"clean_verbs": clean_verbs, "corrupt_verbs": corrupt_verbs}.items():
+    for name, words in {
+        "requests": requests,
+        "clean_verbs": clean_verbs,
+        "corrupt_verbs": corrupt_verbs,
+    }.items():
         if isinstance(words, str) or not words:
-            raise ValueError(f"{name} must be a list of at least one verb.")
+            raise ValueError(f"{name} must be a list of at least one text.")
     opening = [] if system is None else [{"role": "system", "content": system}]
 
     def messages(request: str, verb: str) -> list[dict[str, str]]:
@@ -95,6 +108,8 @@ def read_requests(source: Data) -> list[str]:
 
 
 def _is_held_out(row: Row) -> bool | None:
+    if isinstance(held_out := row.fields.get("held_out"), bool):
+        return held_out
     split = str(row.fields.get("split", "")).strip().lower().replace("-", "").replace("_", "")
     if split and split not in _SPLITS:
         raise ValueError(f"{row.place}: its split is {split!r}, not one of {', '.join(_SPLITS)}.")
@@ -105,15 +120,34 @@ def _prompt(row: Row, side: str, tokenizer: Any) -> list[int]:
     if side not in row.fields:
         raise ValueError(f"{row.place} has no `{side}` prompt.")
     prompt = Row.of(f"{row.place}, `{side}`", row.fields[side])
-    prompt.fields.setdefault("tools", row.fields.get("tools"))
     with naming(prompt):
-        if is_mistral(tokenizer) and set(prompt.fields) == {"text", "tools"}:
+        fields = _with_shared_parts(prompt, row, tokenizer)
+        # A thinking model would otherwise open its answer with thoughts, and not with the token.
+        tokens = read_document(Row(prompt.place, fields), tokenizer, enable_thinking=False).tokens
+        while tokens and tokens[-1] == tokenizer.pad_token_id != tokenizer.eos_token_id:
+            tokens = tokens[:-1]
+        if not tokens:
+            raise ValueError("it is empty")
+    return tokens
+
+
+def _with_shared_parts(prompt: Row, row: Row, tokenizer: Any) -> dict[str, Any]:
+    """A prompt's fields, with the row's `tools` and `system` if it is a conversation."""
+    messages, text = column(prompt, "messages"), column(prompt, "text")
+    if column(prompt, "tokens") is not None:
+        return prompt.fields
+    if messages is None and not re.match(r'\s*\[\s*\{\s*"(role|content)"', str(text)):
+        if is_mistral(tokenizer):
             raise ValueError(
                 "Mistral's control tokens cannot be read from text: give messages or ids"
             )
-        if not (tokens := read_document(prompt, tokenizer).tokens):
-            raise ValueError("it is empty")
-    return tokens
+        return prompt.fields
+    messages = read_messages(text if messages is None else messages)
+    if messages[-1]["role"] == "assistant":
+        raise ValueError("it ends with the assistant's turn; give a prefilled answer as text")
+    if "system" in row.fields and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": row.fields["system"]})
+    return {"messages": messages, "tools": prompt.fields.get("tools", row.fields.get("tools"))}
 
 
 def _manifest_rows(folder: Path) -> Iterator[Row]:

@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,7 +61,7 @@ class Source:
     def __str__(self) -> str:
         return str(self.data) if isinstance(self.data, str | Path) else "the data passed in"
 
-    def __iter__(self) -> Iterator[Row]:
+    def __iter__(self) -> Generator[Row]:
         if not isinstance(self.data, str | Path):
             return self._table_rows(self.data)
         path = Path(self.data).expanduser()
@@ -76,14 +76,14 @@ class Source:
             datasets.load_dataset(name, self.subset, split=self.split, streaming=self.streaming)
         )
 
-    def _table_rows(self, table: Any) -> Iterator[Row]:
+    def _table_rows(self, table: Any) -> Generator[Row]:
         if isinstance(table, _SPLITS):
             table = table[self.split]
         from_arrow = isinstance(table, datasets.Dataset | datasets.IterableDataset)
         for number, value in enumerate(table, 1):
             yield Row.of(f"{self}, row {number}", _without_nulls(value) if from_arrow else value)
 
-    def _file_rows(self, path: Path) -> Iterator[Row]:
+    def _file_rows(self, path: Path) -> Generator[Row]:
         try:
             match path.suffix.lower():
                 case ".parquet":

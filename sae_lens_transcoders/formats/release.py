@@ -194,7 +194,9 @@ def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
         }
     weights = {**transcoder.state_dict(), "W_enc": transcoder.W_enc.detach().T}
     weights = {name: weight.cpu().contiguous() for name, weight in weights.items()}
-    path = Path(folder, f"transcoder_layer{layer}.pt")
+    path = Path(folder, f"transcoder_layer{layer}.pt").expanduser()
+    if path.exists():
+        raise FileExistsError(f"{path} exists. Move it, or name another folder.")
     with staged_file(path) as file:
         torch.save({"transcoder": weights, "args": args, "layer": layer}, file)
     return path

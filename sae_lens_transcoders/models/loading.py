@@ -68,16 +68,22 @@ def load_model(
         )
     if compute_in_float32 and model.dtype.itemsize == 2:
         precision.compute_in_float32(model)
+        if loaded is not model:
+            # The bridge rounds activations to the dtype of these few weights.
+            for module in (loaded.embed, *(b.attn.o for b in loaded.blocks if hasattr(b, "attn"))):
+                module.float()
     return loaded
 
 
 def load_to_measure(
-    name: str, device: str | None, dtype: str | None, model_class_name: ModelClass
+    name: str, device: str | None, dtype: str | None, model_class_name: ModelClass, exact: bool
 ) -> Model:
-    """On a CPU, computing in float32 however large the model is. Elsewhere, at its own dtype."""
+    """Computing in float32, however large the model is, on a CPU or if it must be `exact`."""
     device = usable_device(device)
-    if dtype is not None or working_dtype(device) != "float32":
-        return load_model(name, device, dtype or "auto", model_class_name)
+    if dtype is not None:
+        return load_model(name, device, dtype, model_class_name)
+    if working_dtype(device) != "float32":
+        return load_model(name, device, "auto", model_class_name, compute_in_float32=exact)
     with torch.device("meta"):
         size = AutoModel.from_config(AutoConfig.from_pretrained(name)).num_parameters()
     dtype = "float32" if 4 * size < psutil.virtual_memory().total / 2 else "auto"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.models.sites import Model, config_of, underlying_model
 
-Positions = Literal["all", "last"] | int | slice | Sequence[int] | Tensor
+Positions = Literal["all", "last", "prompt_end"] | int | slice | Sequence[int] | Tensor
 """Indices count each row's real tokens, negative ones from its end. A boolean tensor is a mask of
 shape (batch, position) over the sequence as padded."""
 
@@ -19,6 +19,7 @@ class PositionMask:
 
     def __init__(self, model: Model, positions: Positions) -> None:
         self._positions = _checked(positions)
+        self._prompt_only = isinstance(positions, str) and positions == "prompt_end"
         self._inputs = _Inputs(model)
         if self._positions is not None:
             for handle in self._inputs.watch(model):
@@ -27,8 +28,9 @@ class PositionMask:
     def __call__(self, activations: Tensor) -> Tensor:
         """(batch, position), for the activations of the pass that is under way."""
         n_rows, n_new = activations.shape[:2]
-        if self._positions is None:
-            return torch.ones(n_rows, n_new, dtype=torch.bool, device=activations.device)
+        is_generating = self._inputs.n_cached > 0 and n_new == 1
+        if self._positions is None or (self._prompt_only and is_generating):
+            return activations.new_full((n_rows, n_new), self._positions is None, dtype=torch.bool)
         real = self._inputs.real_tokens(n_rows, n_new)
         chosen = _chosen(self._positions, real, self._inputs.n_cached == 0)
         return chosen[:, -n_new:].to(activations.device)
@@ -36,19 +38,19 @@ class PositionMask:
 
 def _checked(positions: Positions) -> slice | list[int] | Tensor | None:
     match positions:
-        case str() if positions in ("all", "last"):
+        case str() if positions in ("all", "last", "prompt_end"):
             return None if positions == "all" else [-1]
         case Tensor(dtype=torch.bool, ndim=2) | slice():
             return positions
-    if not isinstance(positions, str):
+    if not isinstance(positions, str | None):
         indices = torch.as_tensor(positions)
         if indices.ndim < 2 and (
             not indices.numel() or indices.dtype in (torch.int64, torch.int32)
         ):
             return indices.flatten().tolist()
     raise ValueError(
-        'positions must be "all", "last", an index, a slice, a list of indices or a boolean '
-        f"(batch, position) mask, not {positions!r}."
+        'positions must be "all", "last", "prompt_end", an index, a slice, a list of indices or a '
+        f"boolean (batch, position) mask, not {positions!r}."
     )
 
 
@@ -79,9 +81,7 @@ class _Inputs:
         self.tokens: Tensor | None = None
         self.mask: Any = None
         self.n_cached = 0
-        ids: Any = getattr(model, "tokenizer", None) or config_of(model)
-        ids = ids.get_text_config() if hasattr(ids, "get_text_config") else ids
-        self._pad, self._eos = (getattr(ids, f"{n}_token_id", None) for n in ("pad", "eos"))
+        self._model_ids = special_ids(model)
 
     def watch(self, model: Model) -> list[Any]:
         if (plain := underlying_model(model)) is not None:
@@ -101,19 +101,35 @@ class _Inputs:
     def _of_model(self, _: Any, args: Any, kwargs: Any) -> None:
         self.tokens = args[0] if args else kwargs.get("input_ids")
         self.mask, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
-        self.n_cached = 0 if cache is None else cache.get_seq_length()
+        self.n_cached = 0 if cache is None else int(cache.get_seq_length())
 
     def real_tokens(self, n_rows: int, n_new: int) -> Tensor:
         """(batch, cached and new positions)"""
         shape = n_rows, self.n_cached + n_new
-        if isinstance(self.mask, Tensor) and self.mask.shape == shape and not self.mask.all():
+        if isinstance(self.mask, Tensor) and self.mask.shape == shape:
             return self.mask.bool().cpu()
-        real = torch.ones(shape, dtype=torch.bool)
-        if self.n_cached or self._pad is None or self.tokens is None:
-            return real
-        # Right padding needs no mask to give right results, so it often comes without one.
-        trailing = (self.tokens.cpu() == self._pad).flip(1).cummin(1).values.flip(1)
-        if self._pad == self._eos and trailing[:, -1].all():
-            return real  # no row is the longest, so these are real ends of text
-        trailing[:, 0] = False
-        return ~trailing
+        if self.mask is not None:
+            raise ValueError(
+                "Positions need a (batch, position) attention mask, and so no static cache."
+            )
+        if self.n_cached or self.tokens is None:
+            return torch.ones(shape, dtype=torch.bool)
+        return before_padding(self.tokens, *self._model_ids)
+
+
+def special_ids(model: Model) -> tuple[int | None, int | None]:
+    """The pad and EOS ids. A model without a pad token is padded with EOS."""
+    config = config_of(model)
+    owner = getattr(model, "tokenizer", None) or (config and config.get_text_config())
+    pad, eos = (getattr(owner, f"{name}_token_id", None) for name in ("pad", "eos"))
+    eos = eos[0] if isinstance(eos, list) else eos
+    return eos if pad is None else pad, eos
+
+
+def before_padding(tokens: Tensor, pad: int | None, eos: int | None) -> Tensor:
+    """(batch, position). Right padding needs no mask to give right logits, so it often has none."""
+    trailing = (tokens.cpu() == (-1 if pad is None else pad)).flip(1).cummin(1).values.flip(1)
+    trailing[:, 0] = False
+    if pad == eos and trailing.sum(1).min() == 1:  # every row ends in it, so the first one is real
+        trailing &= trailing.cumsum(1) > 1
+    return ~trailing

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_ROWS = 1024  # few enough to stay in the processor's cache between widening and use
+_ROWS = 1024  # few enough to stay in a CPU's cache between widening and use
 
 
 def has_bf16_instructions() -> bool:

@@ -39,7 +39,10 @@ class Variant:
 
 
 class Trace(NamedTuple):
-    """The unedited tail, in float32 on the CPU. All but the logits are (layers, tail, d_model)."""
+    """The unedited tail, in float32 on the CPU.
+
+    All but the logits are (layers, 2, d_model): at the tail's first token, and at its last.
+    """
 
     logits: Tensor
     """(vocabulary,), at the last token"""
@@ -73,7 +76,7 @@ class PrefixRunner:
         else:
             cache = self._extended(None, head)
         order = sorted(range(len(variants)), key=lambda i: variants[i].first_layer)
-        size = max(1, ROW_TOKEN_BUDGET // len(prompt) // tail)
+        size = max(1, ROW_TOKEN_BUDGET // max(len(prompt), 32 * tail))
         logits = torch.empty(len(variants), self.model.config.get_text_config().vocab_size)
         for start in range(0, max(1, len(order)), size):
             some = order[start : start + size]
@@ -93,13 +96,11 @@ class PrefixRunner:
     ) -> tuple[Trace, Tensor]:
         branches = _Branches(cache, variants, self.model.device)
         with ExitStack() as stack:
+            keep = stack.enter_context
             for layer, (block, site) in enumerate(zip(self._blocks, self._sites, strict=True)):
-                for register, hook in [
-                    (block.register_forward_pre_hook, branches.before_block),
-                    (site.norm.register_forward_pre_hook, branches.before_norm),
-                    (site.mlp.register_forward_hook, branches.after_mlp),
-                ]:
-                    stack.enter_context(register(partial(hook, layer)))
+                keep(block.register_forward_pre_hook(partial(branches.before_block, layer)))
+                keep(site.norm.register_forward_pre_hook(branches.before_norm))
+                keep(site.mlp.register_forward_hook(partial(branches.after_mlp, layer)))
             logits = (
                 self.model(
                     torch.tensor([tail], device=self.model.device),
@@ -137,7 +138,7 @@ class _Branches:
             self.cache.layers[layer].reorder_cache(torch.zeros(len(hidden), dtype=torch.long))
         return hidden, *args[1:]
 
-    def before_norm(self, layer: int, _: Any, args: Any) -> None:
+    def before_norm(self, _: Any, args: Any) -> None:
         self._record(after_attention=args[0])
 
     def after_mlp(self, layer: int, _: Any, args: Any, y: Tensor) -> Tensor:
@@ -151,4 +152,4 @@ class _Branches:
 
     def _record(self, **activations: Tensor) -> None:
         for name, value in activations.items():
-            self.seen[name].append(value[0].to(self._device, torch.float32, copy=True))
+            self.seen[name].append(value[0, [0, -1]].to(self._device, torch.float32))

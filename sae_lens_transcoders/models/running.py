@@ -52,6 +52,13 @@ def max_positions(model: Model) -> int:
     return model.cfg.n_ctx if config is None else config.get_text_config().max_position_embeddings
 
 
+def as_batch(tokens: Tensor | list[int]) -> Tensor:
+    """(batch, position), also from one row."""
+    if isinstance(tokens, str):
+        raise ValueError("Give token ids, not text.")
+    return torch.atleast_2d(torch.as_tensor(tokens))
+
+
 def logits_of(model: Model, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
     """(batch, position, vocabulary). Padding on the right needs no mask: no real token sees it."""
     if (plain := hugging_face_model(model)) is not None:

@@ -69,7 +69,7 @@ def circuit_figure(circuit: Circuit) -> Any:
         y=ys,
         mode="markers+text",
         text=["error" if node.feature is None else str(node.feature) for node in nodes],
-        textposition="top center",
+        textposition=["bottom center" if y == 0 else "top center" for y in ys],
         textfont_size=11,
         hovertext=[
             f"attribution {n.attribution:.3g}, activation {n.activation:.3g}" for n in nodes
