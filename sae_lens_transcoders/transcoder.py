@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from sae_lens_transcoders.files import staged
 from sae_lens_transcoders.ops.code import Code, DenseCode, encode
-from sae_lens_transcoders.ops.select import Threshold, TopK, tokens_per_chunk
+from sae_lens_transcoders.ops.select import Threshold, TopK, joined, tokens_per_chunk
 
 
 class _SparseConfig(sae_lens.TranscoderConfig):
@@ -174,4 +174,4 @@ def predict(transcoder: sae_lens.Transcoder, x: Tensor) -> Tensor:
     if not _can_be_sparse(transcoder):
         return transcoder(x.to(transcoder.device))
     outputs = [output for output, _ in run_in_chunks(transcoder, x.reshape(-1, x.shape[-1]))]
-    return torch.cat(outputs).reshape(*x.shape[:-1], transcoder.cfg.d_out)
+    return joined(outputs).reshape(*x.shape[:-1], transcoder.cfg.d_out)

@@ -5,8 +5,6 @@ from functools import cache
 from hashlib import sha256
 from typing import Any
 
-import transformers
-
 
 def is_mistral(tokenizer: Any) -> bool:
     return type(tokenizer).__name__ == "MistralCommonBackend"
@@ -19,7 +17,9 @@ def for_any_conversation(tokenizer: Any) -> Any:
 
 @cache
 def _agnostic(path: str) -> Any:
-    return transformers.MistralCommonBackend(path, mode="agnostic")
+    from transformers.tokenization_mistral_common import MistralCommonBackend  # a slow import
+
+    return MistralCommonBackend(path, mode="agnostic")
 
 
 def conforming(messages: list[Any], tools: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -56,7 +56,7 @@ def load_model(
     if compute_in_float32 is None:
         is_slow = model.dtype == torch.bfloat16 and not precision.has_bf16_instructions()
         compute_in_float32 = is_slow and device == "cpu"
-    loaded = model
+    loaded: Model = model
     if model_class_name != "AutoModelForCausalLM":
         tokenizer = load_tokenizer(name, **from_pretrained_kwargs)
         if model_class_name == "HookedTransformer":

@@ -97,7 +97,9 @@ def encode(
         z = F.linear(*operands)
         return DenseCode(z * activation.keeps(z))
     pattern, values = selection
-    values = _Preactivations.apply(x, W_enc, b_enc, values.to(W_enc.dtype), pattern)
+    values = values.to(W_enc.dtype)
+    if torch.is_grad_enabled():
+        values = _Preactivations.apply(x, W_enc, b_enc, values, pattern)
     rectify = isinstance(activation, TopK) and not activation.signed
     return SparseCode(pattern, values.relu() if rectify else values)
 

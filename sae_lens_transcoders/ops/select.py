@@ -3,7 +3,7 @@
 Each rule sees z only in chunks of tokens, so that the whole (tokens, features) matrix never exists.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,10 @@ def tokens_per_chunk(n_features: int, device: torch.device) -> int:
     return max(256, (2**24 if device.type == "cpu" else 2**28) // n_features)
 
 
+def joined(chunks: Sequence[Tensor]) -> Tensor:
+    return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))
+
+
 def _chunks(x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Iterator[Tensor]:
     for part in x.split(tokens_per_chunk(len(W_enc), x.device)):
         yield F.linear(part, W_enc, b_enc)
@@ -39,7 +43,8 @@ def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """
     n_tokens, n_features = z.shape
     size = next((s for s in (32, 16, 8, 4) if n_features % s == 0 and s * s * k <= n_features), 1)
-    if size == 1:
+    # On a GPU, a small search costs less than launching the kernels for two.
+    if size == 1 or (z.is_cuda and z.numel() < 2**22):
         return z.topk(k, sorted=False)
     n_groups = n_features // size
     groups = z.view(n_tokens, size, n_groups)
@@ -58,7 +63,7 @@ class TopK:
 
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
         found = [top_k(z, self.k) for z in _chunks(x, W_enc, b_enc)]
-        values, columns = (torch.cat(parts).flatten() for parts in zip(*found, strict=True))
+        values, columns = (joined(parts).flatten() for parts in zip(*found, strict=True))
         rows = torch.arange(len(columns), device=x.device) // self.k
         return Selection(Pattern(rows, columns, (len(x), len(W_enc))), values)
 
@@ -84,7 +89,7 @@ class Threshold:
             rows, columns = kept.nonzero(as_tuple=True)
             found.append((rows + first_row, columns, z[rows, columns]))
             first_row += len(z)
-        rows, columns, values = map(torch.cat, zip(*found, strict=True))
+        rows, columns, values = map(joined, zip(*found, strict=True))
         return Selection(Pattern(rows, columns, (len(x), len(W_enc))), values)
 
 
