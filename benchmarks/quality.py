@@ -26,6 +26,7 @@ def parser(description, model, layer, d_sae):
     flags.add_argument("--seeds", type=int, default=1)
     flags.add_argument("--autocast", action="store_true", help="bf16 products in training")
     flags.add_argument("--cache", type=Path, help="keep the activations here, or reuse them")
+    flags.add_argument("--only", default="", help="just the runs whose names contain this")
     return flags
 
 
@@ -57,6 +58,8 @@ class Bench:
 
     def run(self, name, sae, prepare=None, **changes):
         """Prints the mean and the range over seeds. `prepare` may alter the runner's trainer."""
+        if self.args.only not in name:
+            return
         results = [self._one(sae, prepare, seed, changes) for seed in range(self.args.seeds)]
         figures = {key: [result[key] for result in results] for key in results[0]}
         summary = {

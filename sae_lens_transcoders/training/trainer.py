@@ -9,6 +9,7 @@ from sae_lens.config import SAETrainerConfig
 from sae_lens.training.optim import get_lr_scheduler
 from torch import Tensor
 
+from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.statistics import Reconstruction
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
@@ -87,7 +88,7 @@ class Trainer:
             self._last_batch = y, prediction.detach()
             self.n_steps += 1
             if module.cfg.revive_dead_features and self._is_time_to_revive():
-                self._revive(u, y - prediction)
+                self._revive(u, y - prediction, code)
 
     def _is_time_to_revive(self) -> bool:
         """Not in the last tenth of the run, where a new feature has no time to become useful."""
@@ -110,19 +111,25 @@ class Trainer:
         self._window_tokens[0] += n_tokens
         self._idle_steps.add_(1).masked_fill_(counts > 0, 0)
 
-    def _revive(self, u: Tensor, error: Tensor) -> None:
-        """Aim each dead feature at one of the tokens that are explained worst, and at its error."""
-        module, is_dead = self.module, self.dead_features
-        dead = is_dead.nonzero()[: len(u) // 4, 0]
-        if not len(dead):
+    def _revive(self, u: Tensor, error: Tensor, code: Code) -> None:
+        """Aim each dead feature at one of the tokens that are explained worst.
+
+        Its bias lets it fire about as often as others do, and its decoder row goes part of the way
+        to the error on those tokens.
+        """
+        module, active = self.module, code.values[code.values > 0].float()
+        dead = self.dead_features.nonzero()[: len(u) // 4, 0]
+        if not len(dead) or not len(active):
             return
-        living = ~is_dead if not is_dead.all() else is_dead
         tokens = error.norm(dim=1).topk(len(dead)).indices
-        rows = F.normalize(u[tokens], dim=1) * module.W_enc.norm(dim=1)[living].median()
-        reach = (rows * u[tokens]).sum(1).clamp_min(1e-12)
-        bias = module.b_enc[living].median().maximum(-reach / 2)
+        rows = F.normalize(u[tokens] - u.mean(0), dim=1) * module.W_enc.norm(dim=1).median()
+        n_firings = min(len(u), max(2, len(active) // module.cfg.d_sae))
+        strongest, where = (rows @ u.T).topk(n_firings)
+        bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
+        acts = strongest + bias[:, None]
+        fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
         module.W_enc[dead], module.b_enc[dead] = rows, bias
-        module.W_dec[dead] = 0.25 * error[tokens] / (reach + bias)[:, None]
+        module.W_dec[dead] = 0.25 * fit / acts.square().sum(1, keepdim=True)
         for weight in (module.W_enc, module.b_enc, module.W_dec):
             state = self.optimizer.state[weight]
             state["exp_avg"][dead] = 0
