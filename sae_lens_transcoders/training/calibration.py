@@ -19,6 +19,8 @@ WHITENING_POWER = 0.4
 """0.5 would whiten fully, and give directions of pure noise the same weight as any other."""
 STEP_GAINS = {"W_enc": 600.0, "b_enc": 600.0, "W_dec": 1500.0, "b_dec": 30.0, "W_skip": 30.0}
 FINE_TUNING_GAIN = 0.1
+FULL_GAIN_WIDTH = 1024
+"""Adam moves all of a row's entries at once, so in a wider model the same gain overshoots."""
 
 
 class Calibration:
@@ -132,6 +134,7 @@ def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
 
 def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
     d = module.cfg.d_in
+    gain *= min(1.0, FULL_GAIN_WIDTH / d) ** 0.5
     y_size = float(module.y_spread) / d**0.5
     z_size = _size(module.W_enc) * _size(u) * d**0.5
     sizes = {
