@@ -90,6 +90,7 @@ class Formation:
 
 def formation(seen: Observation, vector: Vector, residual_scale: float) -> Formation:
     """What each earlier block's attention and MLP add along the vector, on these pairs."""
+
     def along(name: str) -> Tensor:
         difference = getattr(seen.clean, name) - getattr(seen.corrupt, name)
         return difference.mean(0)[: vector.layer] @ vector.direction
