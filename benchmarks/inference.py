@@ -6,38 +6,50 @@ from pathlib import Path
 
 import sae_lens
 import torch
+from sae_lens.saes.sae import SAEMetadata
 from timing import free_memory, hardware, seconds
 
 import sae_lens_transcoders as slt
 
 
-def write_file(path, d, d_sae, k, dtype):
+def write_file(path, args):
+    d, d_sae, dtype = args.d_model, args.d_sae, getattr(torch, args.dtype)
     shapes = {"W_enc": (d_sae, d), "b_enc": (d_sae,), "W_dec": (d_sae, d), "b_dec": (d,)}
     weights = {
-        name: torch.empty(shape, dtype=dtype).uniform_(-1, 1) for name, shape in shapes.items()
+        name: torch.empty(shape, dtype=dtype).uniform_(-1, 1).div_(d**0.5)
+        for name, shape in shapes.items()
     }
-    torch.save({"model": weights, "args": {"topk": k}}, path)
+    weights["b_enc"] -= 1.6  # with which about 250 in 102,400 pass a ReLU
+    torch.save({"model": weights}, path)
 
 
 def load_stock(path, args):
     weights = torch.load(path, mmap=True, map_location=args.device)["model"]
     weights["W_enc"] = weights["W_enc"].T.contiguous()
-    cfg = sae_lens.TopKTranscoderConfig(
-        args.d_model, args.d_sae, args.dtype, "meta", False, d_out=args.d_model, k=args.k
-    )
-    transcoder = sae_lens.TopKTranscoder(cfg)
+    sizes = args.d_model, args.d_sae, args.dtype, "meta", False
+    hooks = SAEMetadata(hook_name="blocks.0.mlp.hook_in", hook_name_out="blocks.0.mlp.hook_out")
+    settings = {"d_out": args.d_model, "metadata": hooks}
+    if args.k:
+        cfg = sae_lens.TopKTranscoderConfig(*sizes, k=args.k, **settings)
+        transcoder = sae_lens.TopKTranscoder(cfg)
+    else:
+        transcoder = sae_lens.Transcoder(sae_lens.TranscoderConfig(*sizes, **settings))
     transcoder.load_state_dict(weights, assign=True)
     return transcoder.to(args.device)
 
 
-@torch.no_grad()
-def main():
-    flags = argparse.ArgumentParser(description=__doc__)
+def sizes_parser(description):
+    flags = argparse.ArgumentParser(description=description)
     for name, default in {"d_model": 2560, "d_sae": 102_400, "k": 250}.items():
         flags.add_argument(f"--{name}", type=int, default=default)
     flags.add_argument("--dtype", default="float32")
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    args = flags.parse_args()
+    return flags
+
+
+@torch.no_grad()
+def main():
+    args = sizes_parser(__doc__).parse_args()
     device, dtype = args.device, getattr(torch, args.dtype)
 
     def compare(work, ours, stock, repeats):
@@ -50,15 +62,15 @@ def main():
     print(hardware(device), args.dtype)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "transcoder_layer0.pt")
-        write_file(path, args.d_model, args.d_sae, args.k, dtype)
+        write_file(path, args)
         x = torch.randn(4096, args.d_model, device=device, dtype=dtype)
         compare(
             "load, through the first token",
-            lambda: slt.load_transcoder(path, device, dtype)(x[:1]),
+            lambda: slt.load_transcoder(path, device, dtype, k=args.k)(x[:1]),
             lambda: load_stock(path, args)(x[:1]),
             repeats=3,
         )
-        ours, stock = slt.load_transcoder(path, device, dtype), load_stock(path, args)
+        ours, stock = slt.load_transcoder(path, device, dtype, k=args.k), load_stock(path, args)
         for n in (1, 16, 256) if device == "cpu" else (1, 16, 256, 4096):
             repeats = 7 if device == "cpu" else 50
             compare(

@@ -4,19 +4,19 @@ Counts anonymous memory, which leaves out the mapped pages of the file.
 """
 
 import argparse
-import re
 import tempfile
 import threading
 import time
 from pathlib import Path
 
 import torch
+from timing import resident_bytes
 
 import sae_lens_transcoders as slt
 
 
 def anonymous_bytes():
-    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+    return resident_bytes("RssAnon")
 
 
 def write_file(path, d, d_sae):

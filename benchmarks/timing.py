@@ -1,10 +1,16 @@
-"""Time a function on any device."""
+"""Time a function, and measure its memory, on any device. A CPU's memory needs Linux."""
 
+import ctypes
 import gc
+import os
+import re
 import statistics
 import time
+from pathlib import Path
 
 import torch
+
+_STATUS = Path("/proc/self/status")
 
 
 def seconds(function, device="cpu", repeats=5, warm_ups=2):
@@ -24,6 +30,26 @@ def free_memory(device):
     if device != "cpu":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+    elif _STATUS.exists():
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+
+
+def peak_gb(device):
+    """Since the last `free_memory`."""
+    if device != "cpu":
+        return torch.cuda.max_memory_allocated() / 1e9
+    return resident_bytes("VmHWM") / 1e9 if _STATUS.exists() else float("nan")
+
+
+def resident_bytes(kind):
+    return 1024 * int(re.search(rf"{kind}:\s+(\d+)", _STATUS.read_text())[1])
+
+
+def choose_sparsify_decoder(device):
+    """Call before importing sparsify, which would take Triton's even on a CPU."""
+    if device == "cpu":
+        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 
 
 def hardware(device):

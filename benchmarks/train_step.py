@@ -7,14 +7,15 @@ always are there. The peers get fused Adam, their fastest optimizer.
 import argparse
 import itertools
 import json
-import os
 
 import sae_lens
 import torch
 from sae_lens.config import SAETrainerConfig
-from timing import free_memory, hardware, seconds
+from timing import choose_sparsify_decoder, free_memory, hardware, peak_gb, seconds
 
 import sae_lens_transcoders as slt
+from sae_lens_transcoders.ops.dense import linear
+from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training.calibration import Calibration
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.trainer import Trainer
@@ -48,8 +49,7 @@ def ours(args):
 
 
 def sparsify(args):
-    if args.device == "cpu":
-        os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
+    choose_sparsify_decoder(args.device)
     from sparsify import SparseCoder, SparseCoderConfig
 
     cfg = SparseCoderConfig(num_latents=args.d_sae, k=args.k, transcode=True)
@@ -82,16 +82,22 @@ def encoder_product(args):
     """The one dense product that no exact step can do without."""
     dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
     W = torch.randn(args.d_sae, args.d_model, device=args.device, dtype=dtype)
-    z = W.new_empty(args.tokens, args.d_sae)
-    return lambda x, y: torch.mm(x.to(dtype), W.T, out=z)
+    chunk = tokens_per_chunk(args.d_sae, W.device)
+
+    def product(x, y):
+        for part in x.to(dtype).split(chunk):
+            linear(part, W)
+
+    return product
 
 
 def measure(build, args):
     free_memory(args.device)
+    before = peak_gb(args.device)
     step, batches = build(args), itertools.cycle([batch(args) for _ in range(3)])
     free_memory(args.device)
     taken = seconds(lambda: step(*next(batches)), args.device, args.repeats)
-    return taken, None if args.device == "cpu" else torch.cuda.max_memory_allocated() / 1e9
+    return taken, peak_gb(args.device) - before
 
 
 def main():
@@ -110,7 +116,7 @@ def main():
     times, peaks = {}, {}
     for name, build in builders.items():
         times[name], peaks[name] = measure(build, args)
-        peak = f", peak {peaks[name]:.1f} GB" if peaks[name] else ""
+        peak = f", peak {peaks[name]:.2f} GB"
         print(f"{name:9} {times[name]:.4f} s, {times[name] / times['ours']:.2f} x ours{peak}")
     if args.json:
         print(json.dumps({"seconds": times, "peak_gb": peaks, "hardware": hardware(args.device)}))

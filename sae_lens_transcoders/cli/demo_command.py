@@ -21,6 +21,7 @@ from sae_lens_transcoders.data import demo_prompts
 from sae_lens_transcoders.data.python_docs import docstrings
 from sae_lens_transcoders.files import free_name
 from sae_lens_transcoders.models.loading import load_tokenizer, usable_device
+from sae_lens_transcoders.models.precision import use_fast_products
 
 _HELD_OUT_TEXTS = 60
 
@@ -28,6 +29,7 @@ _HELD_OUT_TEXTS = 60
 def run(args: Namespace) -> None:
     device, folder = usable_device(None), free_name(Path(args.out))
     model = slt.load_model(args.model, device, model_class_name="AutoModelForCausalLM")
+    use_fast_products(model)
     model.tokenizer = load_tokenizer(args.model)
     verbs = demo_prompts.CLEAN_VERBS, demo_prompts.CORRUPT_VERBS
     pairs = slt.build_pairs(

@@ -87,7 +87,8 @@ def load_to_measure(
     with torch.device("meta"):
         size = AutoModel.from_config(AutoConfig.from_pretrained(name)).num_parameters()
     dtype = "float32" if 4 * size < psutil.virtual_memory().total / 2 else "auto"
-    return load_model(name, device, dtype, model_class_name, compute_in_float32=True)
+    model = load_model(name, device, dtype, model_class_name, compute_in_float32=True)
+    return precision.use_fast_products(model)
 
 
 def usable_device(device: str | torch.device | None) -> str:

@@ -1,4 +1,4 @@
-"""Keep a model's matrices at 16 bits, and compute with them in float32.
+"""How a model's matrices are multiplied: in float32, even if they are kept at 16 bits.
 
 A CPU without bf16 instructions is several times slower at bf16, and a large model does not fit its
 memory in float32. So each matrix is widened as it is used, a few rows at a time.
@@ -9,11 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sae_lens_transcoders.ops.dense import linear
+
 _ROWS = 1024  # few enough to stay in a CPU's cache between widening and use
 
 
 def has_bf16_instructions() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def use_fast_products(model: nn.Module) -> nn.Module:
+    """In place. Results change by rounding, so it is for models that the user does not hold."""
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _FastLinear
+    return model
+
+
+class _FastLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 def compute_in_float32(model: nn.Module) -> None:
@@ -46,7 +61,8 @@ class _WideningProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, W: Tensor) -> Tensor:
         ctx.save_for_backward(x, W)
         wide = x.new_empty(min(_ROWS, len(W)), W.shape[1])
-        return torch.cat([x @ wide[: len(rows)].copy_(rows).T for rows in W.split(_ROWS)], dim=-1)
+        parts = [linear(x, wide[: len(rows)].copy_(rows)) for rows in W.split(_ROWS)]
+        return torch.cat(parts, dim=-1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, Tensor | None]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.sparse import Pattern
 
 MAX_SPARSE_DENSITY = 1 / 32
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
 
 def tokens_per_chunk(n_features: int, device: torch.device) -> int:
     # Each chunk reads all of W_enc again, so chunks must not be tiny.
-    return max(256, (2**24 if device.type == "cpu" else 2**28) // n_features)
+    return max(256, (2**22 if device.type == "cpu" else 2**28) // n_features)
 
 
 def joined(chunks: Sequence[Tensor]) -> Tensor:
@@ -33,7 +33,7 @@ def joined(chunks: Sequence[Tensor]) -> Tensor:
 
 def _chunks(x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Iterator[Tensor]:
     for part in x.split(tokens_per_chunk(len(W_enc), x.device)):
-        yield F.linear(part, W_enc, b_enc)
+        yield linear(part, W_enc, b_enc)
 
 
 def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -109,7 +109,7 @@ class BatchTopK:
 
     def _candidates(self, x: Tensor, W_enc: Tensor, b_enc: Tensor, wanted: int) -> Selection:
         """All entries above a floor that a few tokens suggest, lowered until enough pass it."""
-        sample = F.linear(x[:64], W_enc, b_enc)
+        sample = linear(x[:64], W_enc, b_enc)
         n_sampled = min(2 * self.k * len(sample), sample.numel())
         guess = top_k(sample.view(1, -1), n_sampled)[0].min().clamp_min(0)
         for floor in (guess, guess / 2, 0.0):

@@ -6,9 +6,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_BLOCK_BYTES = 2**22
+"""On a CPU, a large result is made in blocks of this size, which stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +40,19 @@ class Pattern:
         """S @ dense, for dense (n_columns, d)."""
         if len(values) and (kernels := _kernels_for(dense.device.type)):
             return kernels.times(self.row_starts, self.columns, values, dense)
-        return F.embedding_bag(
-            self.columns,
-            dense.detach(),  # or torch takes its slow path, to prepare a backward pass
-            self.row_starts,
-            mode="sum",
-            per_sample_weights=values.detach().to(dense.dtype),
-            include_last_offset=True,
-        )
+        # Detached, or torch takes its slow path, to prepare a backward pass.
+        values, dense = values.detach().to(dense.dtype), dense.detach()
+        n_rows, block = self.shape[0], max(1, _BLOCK_BYTES // dense[0].nbytes)
+        if not dense.is_cpu or n_rows <= 8 * block:
+            return _weighted_sums(self.row_starts, self.columns, values, dense)
+        out = _empty_on_huge_pages(n_rows, dense)
+        for first in range(0, n_rows, block):
+            starts = self.row_starts[first : first + block + 1]
+            entries = slice(int(starts[0]), int(starts[-1]))
+            out[first : first + block] = _weighted_sums(
+                starts - entries.start, self.columns[entries], values[entries], dense
+            )
+        return out
 
     def transposed_times(self, values: Tensor, dense: Tensor) -> Tensor:
         """S.T @ dense, for dense (n_rows, d)."""
@@ -54,19 +63,33 @@ class Pattern:
         """The entries of left @ right.T, for left (n_rows, d) and right (n_columns, d)."""
         if not len(self.columns):
             return right.new_zeros(0)
+        # Column by column, so that the large matrix is read once and the small one from the cache.
+        pattern, order = self.transposed
         if kernels := _kernels_for(right.device.type):
-            pattern, order = self.transposed
             found = kernels.sample(pattern.columns, pattern.rows, left, right)
-            return torch.empty_like(found).index_copy_(0, order, found)
-        if right.is_cuda and right.dtype == torch.bfloat16:  # which torch's own kernel lacks
+        elif right.is_cuda and right.dtype == torch.bfloat16:  # which torch's own kernel lacks
             return self.sample(left, right.float()).bfloat16()
-        return torch.ops.aten._embedding_bag_per_sample_weights_backward(
-            left.to(right.dtype).contiguous(), right, self.columns, self.row_starts, self.rows, 0
-        )
+        else:
+            operands = right.contiguous(), left.to(right.dtype).contiguous()
+            found = torch.ops.aten._embedding_bag_per_sample_weights_backward(
+                *operands, pattern.columns, pattern.row_starts, pattern.rows, 0
+            )
+        return torch.empty_like(found).index_copy_(0, order, found)
 
     def column_sums(self, values: Tensor) -> Tensor:
         """(n_columns,)"""
         return values.new_zeros(self.shape[1]).index_add(0, self.columns, values)
+
+
+def _weighted_sums(row_starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+    return F.embedding_bag(
+        columns, dense, row_starts, mode="sum", per_sample_weights=values, include_last_offset=True
+    )
+
+
+def _empty_on_huge_pages(n_rows: int, like: Tensor) -> Tensor:
+    """NumPy asks for them and torch does not. Touching small pages costs more than the product."""
+    return torch.from_numpy(np.empty((n_rows, like[0].nbytes), np.uint8)).view(like.dtype)
 
 
 @cache

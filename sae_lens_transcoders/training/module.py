@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sae_lens_transcoders.formats.loading import assemble
 from sae_lens_transcoders.formats.metadata import config_dict
 from sae_lens_transcoders.ops.code import Code, encode
+from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
 
@@ -89,4 +90,4 @@ class TrainingTranscoder(nn.Module):
 
 
 def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return (a.to(dtype) @ b.to(dtype)).float()
+    return linear(a.to(dtype), b.to(dtype).T).float()

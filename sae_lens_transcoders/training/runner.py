@@ -20,6 +20,7 @@ from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.files import free_name, staged
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.loading import load_model
+from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.models.running import without_dropout
 from sae_lens_transcoders.models.sites import Model
 from sae_lens_transcoders.training import checkpoints, results, tracking
@@ -132,7 +133,7 @@ class TranscoderTrainingRunner:
             name, self.cfg.llm_device, model_class_name="AutoModelForCausalLM", **options
         )
         model.tokenizer = self.plan.layout.tokenizer
-        return model
+        return use_fast_products(model)
 
     def _trainer(self, layer: int) -> Trainer:
         sae = self.plan.configs[layer]

@@ -1,0 +1,104 @@
+"""Tokens a second in a whole run on a real model, beside sparsify's trainer.
+
+Each side is timed from loading the model to having saved its result. Ours also tokenises, shuffles
+and calibrates in that time, while sparsify is handed its tokens ready. It runs with its default
+optimizer and with fused Adam, and the faster one counts.
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import sae_lens
+import torch
+from timing import choose_sparsify_decoder, free_memory, hardware
+from transformers import AutoModel, AutoTokenizer
+
+import sae_lens_transcoders as slt
+
+CONTEXT = 128
+
+
+def ours(args, layers, folder):
+    cfg = sae_lens.LanguageModelSAERunnerConfig(
+        sae=slt.TopKTrainingTranscoderConfig(d_sae=args.d_sae, k=args.k, layers=layers),
+        model_name=args.model,
+        dataset_path=str(args.text),
+        training_tokens=args.tokens,
+        train_batch_size_tokens=args.batch,
+        context_size=CONTEXT,
+        device=args.device,
+        autocast=args.device != "cpu",
+        logger=sae_lens.LoggingConfig(log_to_wandb=False),
+        output_path=folder,
+    )
+    return lambda: sae_lens.LanguageModelSAETrainingRunner(cfg).run()
+
+
+def sparsify(args, layers, folder, optimizer):
+    choose_sparsify_decoder(args.device)
+    from sparsify import SparseCoderConfig, TrainConfig, Trainer
+
+    texts = datasets.Dataset.from_json(str(args.text))["text"]
+    ids = [
+        i for row in AutoTokenizer.from_pretrained(args.model)(list(texts)).input_ids for i in row
+    ]
+    rows = torch.tensor(ids[: args.tokens]).view(-1, CONTEXT)
+    tokens = datasets.Dataset.from_dict({"input_ids": rows}).with_format("torch")
+    cfg = TrainConfig(
+        SparseCoderConfig(num_latents=args.d_sae, k=args.k, transcode=True),
+        batch_size=args.batch // CONTEXT,
+        hookpoints=[f"layers.{layer}.mlp" for layer in layers],
+        optimizer=optimizer,
+        log_to_wandb=False,
+        save_dir=folder,
+    )
+
+    def run():
+        # As its command line does: the model without its unembedding.
+        model = AutoModel.from_pretrained(
+            args.model, dtype="float32" if args.device == "cpu" else "auto"
+        )
+        trainer = Trainer(cfg, tokens, model.to(args.device))
+        for group in trainer.optimizers[0].param_groups if optimizer == "adam" else ():
+            group["fused"] = True
+        trainer.fit()
+        torch.set_float32_matmul_precision("highest")  # `fit` lowers it for the whole process
+
+    return run
+
+
+def tokens_a_second(build, args, layers, *more):
+    free_memory(args.device)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        run = build(args, layers, folder, *more)
+        start = time.perf_counter()
+        run()
+        return args.tokens / (time.perf_counter() - start)
+
+
+def main():
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("text", type=Path, help='JSON lines of {"text"}')
+    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument("--layers", type=int, nargs="+", default=[15])
+    for name, default in {"d_sae": 9216, "k": 32, "batch": 1024, "tokens": 65_536}.items():
+        flags.add_argument(f"--{name}", type=int, default=default)
+    flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = flags.parse_args()
+
+    mine = tokens_a_second(ours, args, args.layers)
+    peers = {o: tokens_a_second(sparsify, args, args.layers, o) for o in ("signum", "adam")}
+    shown = ", ".join(f"sparsify with {name} {rate:,.0f}" for name, rate in peers.items())
+    print(
+        f"{hardware(args.device)}, layers {args.layers}, tokens a second: ours {mine:,.0f}, {shown}"
+    )
+    print(f"{mine / max(peers.values()):.2f} x")
+
+
+if __name__ == "__main__":
+    main()

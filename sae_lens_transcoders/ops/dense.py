@@ -1,0 +1,36 @@
+"""The dense product, from the faster of the two libraries that torch has for a CPU.
+
+torch gives float32 products to MKL, which leaves the widest instructions of an AMD CPU unused.
+oneDNN uses them on any CPU, at the same precision.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MIN_WEIGHTS = 2**16
+"""A smaller product is over before oneDNN has prepared it."""
+_HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""Without it, oneDNN is the slower one for a transposed W."""
+
+
+def linear(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:
+    """`F.linear`: x W^T + b, for x (..., d) and W (n, d)."""
+    if _suits_onednn(*(t for t in (W, x, b) if t is not None)):
+        bias = None if b is None else b.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(x, W, bias, "none", [], "")
+    return F.linear(x, W, b)
+
+
+def _suits_onednn(W: Tensor, *others: Tensor) -> bool:
+    operands = (W, *others)
+    return (
+        _HAS_BOTH
+        and all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in operands)
+        and W.numel() >= _MIN_WEIGHTS
+        and (W.is_contiguous() or (_HAS_AVX512 and W.T.is_contiguous()))
+        and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+        and not torch.is_autocast_enabled("cpu")
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
+    )
