@@ -1,4 +1,4 @@
-"""Atomic writes."""
+"""Atomic writes, and the files that come with the package."""
 
 import os
 import shutil
@@ -11,6 +11,12 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 PARTIAL = ".partial-"
+
+
+def shipped(name: str) -> Path:
+    """A folder of ours: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent
+    return next(filter(Path.is_dir, (package / name, package.parent / name)))
 
 
 def free_name(path: Path) -> Path:

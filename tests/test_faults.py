@@ -160,8 +160,8 @@ def test_other_settings_or_data_do_not_resume(settings_for):
     with pytest.raises(ValueError, match=r"prose\.jsonl has changed"):
         train(settings_for(dataset_path=path, resume_from_checkpoint="checkpoints"))
     state = whole_checkpoints()[0] / "training_state.json"
-    state.write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(ValueError, match="format 2: upgrade"):
+    state.write_text(json.dumps({"format_version": 3}))
+    with pytest.raises(ValueError, match="format 3: upgrade"):
         train(settings_for(resume_from_checkpoint="checkpoints"))
 
 

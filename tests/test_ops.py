@@ -5,8 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.ops import select, sparse
 from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
+from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
 from sae_lens_transcoders.ops.statistics import Reconstruction, outliers
 
@@ -146,3 +148,29 @@ def test_a_sink_shows_in_the_residual_stream_or_in_y():
     residual_norm[2], residual_norm[3], y[5] = 150, 4, 150
     assert outliers(residual_norm, y).nonzero().flatten().tolist() == [2, 5]
     assert not outliers(residual_norm, y, torch.inf).any()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(0,), (1,), (33,), (2, 5)])
+def test_the_cpus_dense_product_equals_float64(shape, transposed):
+    x, b = torch.randn(*shape, 512)[..., ::2], torch.randn(600)[::2]
+    W = torch.randn(256, 300).T if transposed else torch.randn(300, 256)
+    wanted = x.double() @ W.double().T + b.double()
+    torch.testing.assert_close(linear(x, W, b).double(), wanted, atol=1e-4, rtol=0)
+    linear(x, W.requires_grad_(), b).sum().backward()
+    torch.testing.assert_close(W.grad, x.reshape(-1, 256).sum(0).expand(300, -1))
+
+
+def test_gradients_that_are_made_in_blocks_equal_the_dense_twin(monkeypatch):
+    monkeypatch.setattr(sparse, "_BLOCK_BYTES", 7 * 24 * 4)
+    for name in ("topk", "sparse relu"):
+        test_values_and_gradients_equal_the_dense_twin(name, "cpu", monkeypatch)
+    monkeypatch.setattr(sparse, "_BLOCK_BYTES", 1)
+    test_other_precisions_give_close_values_and_gradients(torch.bfloat16, "cpu")
+
+
+def test_a_model_with_fast_products_gives_the_same_output():
+    model = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 256, bias=False))
+    with torch.no_grad():
+        wanted = model(x := torch.randn(3, 7, 256))
+        torch.testing.assert_close(use_fast_products(model)(x), wanted)

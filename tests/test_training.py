@@ -11,7 +11,7 @@ from sae_lens import SAE, LanguageModelSAETrainingRunner, LoggingConfig
 from truth import assert_same_weights, mlp_pairs, random_weights, save_release
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.training import runner as runner_module
+from sae_lens_transcoders.models.sites import readout_of
 
 ReLU, TopK, BatchTopK = (
     slt.ReLUTrainingTranscoderConfig,
@@ -131,7 +131,7 @@ def test_every_architecture_trains_and_the_model_stops_at_its_layer(
     name, settings_for, model_folder
 ):
     runner = LanguageModelSAETrainingRunner(settings_for(model_name=model_folder(name)))
-    later = runner.model.get_submodule(tiny.MLPS[name].replace("language_model.", "").format(2))
+    later = readout_of(runner.model)[0]
     later.register_forward_hook(lambda *_: pytest.fail("the model ran on"))
     transcoder = runner.run()
     assert (transcoder.cfg.d_in, transcoder.cfg.d_out) == (32, 32)
@@ -350,7 +350,9 @@ def test_wandb_gets_transcoder_metrics(settings_for, monkeypatch, llama):
 def test_bad_settings_are_refused_before_the_model_loads(
     sae, changes, complaint, settings_for, monkeypatch
 ):
-    monkeypatch.setattr(runner_module, "load_model", lambda *_, **__: pytest.fail("it loaded"))
+    monkeypatch.setattr(
+        slt.TranscoderTrainingRunner, "_load_model", lambda _: pytest.fail("loaded")
+    )
     Path("empty.jsonl").touch()
     save_release("taken/cfg.json", {})
     save_release("relu.pt", random_weights())

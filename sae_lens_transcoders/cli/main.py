@@ -40,9 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         ("features", _features, "show where features fire, and which tokens they promote"),
     ]:
         add_flags(commands.add_parser(name, help=summary, description=summary))
-    summary = "train transcoders: SAELens's flags, --layers and --config"
+    summary = "train transcoders: SAELens's flags, --layers, --config and --dry_run"
     train = commands.add_parser("train", help=summary, add_help=False, allow_abbrev=False)
     train.add_argument("--config")
+    train.add_argument("--dry_run", action="store_true")
+    train.add_argument("--ranks", type=int)
+    _json(train)
     return parser
 
 

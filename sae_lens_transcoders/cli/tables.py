@@ -90,3 +90,18 @@ def _cell(value: Any) -> Text:
         case dict():
             return Text("\n").join(_cell(f"{key}: {item}") for key, item in value.items())
     return _cell(str(value))
+
+
+def print_memory(needs: list[dict[str, Any]], n_ranks: int) -> None:
+    """`needs` has rank 0, and rank 1 for all the others."""
+    rows = (
+        [
+            f"each of 1 to {n_ranks - 1}" if need["rank"] and n_ranks > 2 else str(need["rank"]),
+            need["device"]
+            + (" and on" if need["rank"] and n_ranks > 2 and ":" in need["device"] else ""),
+            f"{need['bytes'] / 1e9:.2f}",
+            ", ".join(f"{part} {size / 1e9:.2f}" for part, size in need["parts"].items()),
+        ]
+        for need in needs
+    )
+    print_table(["Rank", "Device", "GB at the peak", "Of which"], rows)

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import sys
 from argparse import Namespace
@@ -8,10 +9,19 @@ from typing import Any
 import yaml
 from sae_lens.training._interruption import InterruptedException
 
+from sae_lens_transcoders.cli.tables import print_json, print_memory
+from sae_lens_transcoders.files import shipped
 from sae_lens_transcoders.plugin import parse_training_flags
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
+from sae_lens_transcoders.training.launch import n_ranks
+from sae_lens_transcoders.training.memory import MemoryEstimate
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 
+_OWN_FLAGS = """\
+--config FILE|RECIPE  read any of the flags below from YAML; those given here outrank it
+--dry_run             print each device's memory need, from the model's config alone
+--ranks N, --json     with --dry_run: plan for N ranks, and print JSON
+"""
 # Settings whose YAML values have no spelling as flags.
 _TAKEN_AS_THEY_ARE = (
     *("checkpoint_path", "output_path", "sequence_separator_token"),
@@ -20,7 +30,7 @@ _TAKEN_AS_THEY_ARE = (
 
 
 def run(args: Namespace) -> None:
-    settings = _read(Path(args.config)) if args.config else {}
+    settings = _read(_config_file(args.config)) if args.config else {}
     literal = {
         name: settings.pop(name)
         for name in _TAKEN_AS_THEY_ARE
@@ -28,7 +38,7 @@ def run(args: Namespace) -> None:
     }
     flags = [*(word for item in settings.items() for word in _flag(*item)), *args.flags]
     if "--help" in flags or "-h" in flags or not flags:
-        print("--config FILE reads any of these flags from YAML; those given here outrank it.\n")
+        print(_OWN_FLAGS)
         flags.append("--help")
     cfg = parse_training_flags(["--architecture", "topk_transcoder", *flags])
     for name, value in literal.items():
@@ -36,11 +46,40 @@ def run(args: Namespace) -> None:
             setattr(cfg, name, value)
     if not isinstance(cfg.sae, TrainingTranscoderConfig):
         raise ValueError(f"The architecture {cfg.sae.architecture()} is not a transcoder.")
+    if args.dry_run:
+        _print_needs(cfg, n_ranks() if args.ranks is None else args.ranks, args.json)
+        return
+    if args.ranks is not None or args.json:
+        raise ValueError("--ranks and --json go with --dry_run. Start several ranks with torchrun.")
     try:
         TranscoderTrainingRunner(cfg).run()
     except InterruptedException as stop:
         print(stop, file=sys.stderr)
         raise KeyboardInterrupt from None
+
+
+def _print_needs(cfg: Any, size: int, as_json: bool) -> None:
+    estimate = MemoryEstimate(cfg, size)
+    needs = [
+        {"rank": rank, "device": device, "bytes": sum(parts.values()), "parts": parts}
+        for rank in range(min(size, 2))
+        for device, parts in estimate.of_rank(rank).items()
+    ]
+    if int(os.environ.get("RANK", 0)) and n_ranks() > 1:
+        return
+    if as_json:
+        print_json(needs)
+        return
+    print_memory(needs, size)
+
+
+def _config_file(name: str) -> Path:
+    recipes = {file.stem: file for file in sorted(shipped("recipes").glob("*.yaml"))}
+    if (file := Path(name).expanduser()).exists():
+        return file
+    if name not in recipes:
+        raise FileNotFoundError(f"{name} is not a file, nor a recipe: {', '.join(recipes)}.")
+    return recipes[name]
 
 
 class _Loader(yaml.SafeLoader):

@@ -9,7 +9,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import accumulate, dropwhile, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -182,9 +182,24 @@ class TokenBatch(NamedTuple):
 
 def in_batches(contexts: Iterable[tuple[Context, Tensor]], max_tokens: int) -> Iterator[TokenBatch]:
     """Contexts with their counted tokens, grouped by length so that little is padding."""
-    waiting = deque(sorted(contexts, key=lambda pair: -len(pair[1])))
+    waiting = deque(_longest_first(contexts))
     while waiting:
         size = min(len(waiting), max(1, max_tokens // len(waiting[0][1])))
         group = [waiting.popleft() for _ in range(size)]
         tokens = pad_sequence([torch.tensor(c.tokens) for c, _ in group], batch_first=True)
         yield TokenBatch(tokens, pad_sequence([mask for _, mask in group], batch_first=True))
+
+
+def share_of(
+    contexts: list[tuple[Context, Tensor]], part: int, n_parts: int
+) -> list[tuple[Context, Tensor]]:
+    """One of several parts with about as many tokens, which follow in the order of `in_batches`."""
+    contexts = _longest_first(contexts)
+    *starts, total = accumulate((len(mask) for _, mask in contexts), initial=0)
+    return [
+        c for c, start in zip(contexts, starts, strict=True) if start * n_parts // total == part
+    ]
+
+
+def _longest_first(contexts: Iterable[tuple[Context, Tensor]]) -> list[tuple[Context, Tensor]]:
+    return sorted(contexts, key=lambda pair: -len(pair[1]))

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from sae_lens_transcoders.files import shipped
 from sae_lens_transcoders.models.architectures import layer_named, site_id
 
 
@@ -33,13 +34,8 @@ class Released:
 
 @cache
 def catalog() -> tuple[Released, ...]:
-    package = Path(__file__).parents[1]
-    # Inside the package in a wheel, beside it in a checkout.
-    folder = next(
-        filter(Path.is_dir, (home / "pretrained_yaml" for home in (package, package.parent)))
-    )
     entries = []
-    for file in sorted(folder.glob("*.yaml")):
+    for file in sorted(shipped("pretrained_yaml").glob("*.yaml")):
         for name, release in yaml.safe_load(file.read_bytes()).items():
             saes = release.pop("saes")
             entries += [Released(release=name, **release, **sae) for sae in saes]

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sae_lens_transcoders.models.running import device_of
 from sae_lens_transcoders.models.sites import blocks_of, mlp_site
 
 ROW_TOKEN_BUDGET = 2**17
@@ -87,14 +88,14 @@ class PrefixRunner:
     def _extended(self, cache: Any, tokens: list[int]) -> Any:
         if not tokens:
             return cache
-        ids = torch.tensor([tokens], device=self.model.device)
+        ids = torch.tensor([tokens], device=device_of(self.model))
         cache = copy.deepcopy(cache)
         return self.model.base_model(ids, past_key_values=cache, use_cache=True).past_key_values
 
     def _run_tail(
         self, cache: Any, tail: list[int], variants: list[Variant]
     ) -> tuple[Trace, Tensor]:
-        branches = _Branches(cache, variants, self.model.device)
+        branches = _Branches(cache, variants, device_of(self.model))
         with ExitStack() as stack:
             keep = stack.enter_context
             for layer, (block, site) in enumerate(zip(self._blocks, self._sites, strict=True)):
@@ -103,7 +104,7 @@ class PrefixRunner:
                 keep(site.mlp.register_forward_hook(partial(branches.after_mlp, layer)))
             logits = (
                 self.model(
-                    torch.tensor([tail], device=self.model.device),
+                    torch.tensor([tail], device=device_of(self.model)),
                     past_key_values=branches.cache,
                     use_cache=cache is not None,
                     logits_to_keep=1,

@@ -47,6 +47,14 @@ def without_dropout(model: Model) -> Iterator[None]:
             module.training = mode
 
 
+def device_of(module: nn.Module) -> torch.device:
+    """Where its first weights compute. Those that `device_map` offloads are on the meta device."""
+    for part in module.modules():
+        if (weight := next(part.parameters(recurse=False), None)) is not None:
+            return torch.device(part._hf_hook.execution_device) if weight.is_meta else weight.device  # type: ignore[union-attr, arg-type]
+    raise ValueError(f"{type(module).__name__} has no weights.")
+
+
 def max_positions(model: Model) -> int:
     config = config_of(model)
     return model.cfg.n_ctx if config is None else config.get_text_config().max_position_embeddings
@@ -62,10 +70,11 @@ def as_batch(tokens: Tensor | list[int]) -> Tensor:
 def logits_of(model: Model, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
     """(batch, position, vocabulary). Padding on the right needs no mask: no real token sees it."""
     if (plain := hugging_face_model(model)) is not None:
-        mask = None if mask is None else mask.to(plain.device)
+        tokens = tokens.to(device_of(plain))
+        mask = None if mask is None else mask.to(tokens.device)
         # As in generation, a row's positions count from its first real token.
         places = {} if mask is None else {"position_ids": (mask.cumsum(1) - 1).clamp_min(0)}
-        return plain(tokens.to(plain.device), attention_mask=mask, use_cache=False, **places).logits
+        return plain(tokens, attention_mask=mask, use_cache=False, **places).logits
     tokens = tokens.to(model.cfg.device)
     # Without a mask, TransformerLens may take a leading BOS for padding.
     return model(
@@ -110,9 +119,9 @@ def mlp_inputs(
 @torch.no_grad()
 def greedy_continuation(model: PreTrainedModel, prompts: Tensor, n_tokens: int) -> Tensor:
     """(batch, n_tokens), whatever sampling the model's own generation config asks for."""
-    new, cache = [prompts.to(model.device)], None
+    new, cache = [prompts.to(device_of(model))], None
     for _ in range(n_tokens):
         output = model(new[-1], past_key_values=cache, use_cache=True, logits_to_keep=1)
-        new.append(output.logits.argmax(-1).to(model.device))
+        new.append(output.logits.argmax(-1).to(device_of(model)))
         cache = output.past_key_values
     return torch.cat(new[1:], dim=1)

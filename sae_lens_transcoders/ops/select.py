@@ -1,6 +1,7 @@
 """Activation functions, as rules for which pre-activations z = x W_enc^T + b_enc to keep.
 
 Each rule sees z only in chunks of tokens, so that the whole (tokens, features) matrix never exists.
+With `ranks`, W_enc is one rank's share of the features, and the rule holds across all of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sae_lens_transcoders.ops.dense import linear
+from sae_lens_transcoders.ops.ranks import ALONE, Ranks, rows_each
 from sae_lens_transcoders.ops.sparse import Pattern
 
 MAX_SPARSE_DENSITY = 1 / 32
@@ -60,12 +63,33 @@ class TopK:
 
     k: int
     signed: bool = False
+    ranks: Ranks = ALONE
 
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
-        found = [top_k(z, self.k) for z in _chunks(x, W_enc, b_enc)]
-        values, columns = (joined(parts).flatten() for parts in zip(*found, strict=True))
-        rows = torch.arange(len(columns), device=x.device) // self.k
-        return Selection(Pattern(rows, columns, (len(x), len(W_enc))), values)
+        k, shape = min(self.k, len(W_enc)), (len(x), len(W_enc))
+        found = [top_k(z, k) for z in _chunks(x, W_enc, b_enc)]
+        values, columns = map(joined, zip(*found, strict=True))
+        if self.ranks.size == 1:
+            rows = torch.arange(columns.numel(), device=x.device) // k
+            return Selection(Pattern(rows, columns.flatten(), shape), values.flatten())
+        values, order = values.sort(descending=True)
+        is_kept = torch.arange(k, device=x.device) < self._places_won(values)[:, None]
+        rows, places = is_kept.nonzero(as_tuple=True)
+        pattern = Pattern(rows, columns[rows, order[rows, places]], shape)
+        return Selection(pattern, values[rows, places])
+
+    def _places_won(self, candidates: Tensor) -> Tensor:
+        """(tokens,): how many of its candidates (tokens, up to k) are among all ranks' best.
+
+        Each rank judges a share of the tokens, so what it receives does not grow with their number.
+        """
+        (n_tokens, n_candidates), n_ranks = candidates.shape, self.ranks.size
+        padding = 0, self.k - n_candidates, 0, rows_each(n_tokens, n_ranks) * n_ranks - n_tokens
+        parcels = F.pad(candidates, padding, value=-torch.inf).view(n_ranks, -1, self.k)
+        field = self.ranks.swapped(parcels).transpose(0, 1).flatten(1)
+        winners = field.topk(self.k, sorted=False).indices // self.k
+        places = winners.new_zeros(len(field), n_ranks).scatter_(1, winners, 1, reduce="add")
+        return self.ranks.swapped(places.T).flatten()[:n_tokens]
 
 
 @dataclass(frozen=True)
@@ -98,11 +122,15 @@ class BatchTopK:
     """The k x tokens largest positive entries of the whole batch (arXiv 2412.06410)."""
 
     k: int
+    ranks: Ranks = ALONE
 
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
         wanted = self.k * len(x)
         pattern, values = self._candidates(x, W_enc, b_enc, wanted)
-        kept = values.topk(min(wanted, len(values)), sorted=False).indices.sort().values
+        field = self.ranks.joined(values)
+        best = field.topk(min(wanted, len(field)), sorted=False).indices.sort().values
+        best -= sum(self.ranks.gathered(len(values))[: self.ranks.rank])
+        kept = best[(best >= 0) & (best < len(values))]
         return Selection(
             Pattern(pattern.rows[kept], pattern.columns[kept], pattern.shape), values[kept]
         )
@@ -110,14 +138,18 @@ class BatchTopK:
     def _candidates(self, x: Tensor, W_enc: Tensor, b_enc: Tensor, wanted: int) -> Selection:
         """All entries above a floor that a few tokens suggest, lowered until enough pass it."""
         sample = linear(x[:64], W_enc, b_enc)
-        n_sampled = min(2 * self.k * len(sample), sample.numel())
-        guess = top_k(sample.view(1, -1), n_sampled)[0].min().clamp_min(0)
-        for floor in (guess, guess / 2, 0.0):
+        n_sampled = 2 * self.k * len(sample)
+        guess = _largest(self.ranks.joined(_largest(sample, n_sampled)), n_sampled).min()
+        for floor in (guess.clamp_min(0), guess.clamp_min(0) / 2, 0.0):
             found = Threshold(floor).select(x, W_enc, b_enc, max_density=1)
-            if found is not None and len(found.values) >= wanted:
+            assert found is not None
+            if sum(self.ranks.gathered(len(found.values))) >= wanted:
                 break
-        assert found is not None
         return found
+
+
+def _largest(z: Tensor, n: int) -> Tensor:
+    return top_k(z.view(1, -1), min(n, z.numel()))[0][0]
 
 
 Activation = TopK | Threshold | BatchTopK

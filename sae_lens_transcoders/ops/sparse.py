@@ -42,7 +42,7 @@ class Pattern:
             return kernels.times(self.row_starts, self.columns, values, dense)
         # Detached, or torch takes its slow path, to prepare a backward pass.
         values, dense = values.detach().to(dense.dtype), dense.detach()
-        n_rows, block = self.shape[0], max(1, _BLOCK_BYTES // dense[0].nbytes)
+        n_rows, block = self.shape[0], max(1, _BLOCK_BYTES // (dense.shape[1] * dense.itemsize))
         if not dense.is_cpu or n_rows <= 8 * block:
             return _weighted_sums(self.row_starts, self.columns, values, dense)
         out = _empty_on_huge_pages(n_rows, dense)
@@ -89,7 +89,9 @@ def _weighted_sums(row_starts: Tensor, columns: Tensor, values: Tensor, dense: T
 
 def _empty_on_huge_pages(n_rows: int, like: Tensor) -> Tensor:
     """NumPy asks for them and torch does not. Touching small pages costs more than the product."""
-    return torch.from_numpy(np.empty((n_rows, like[0].nbytes), np.uint8)).view(like.dtype)
+    return torch.from_numpy(np.empty((n_rows, like.shape[1] * like.itemsize), np.uint8)).view(
+        like.dtype
+    )
 
 
 @cache

@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.ops.select import Activation, BatchTopK, Threshold, TopK
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,
@@ -28,7 +30,7 @@ class Sparsity(nn.Module):
         raise NotImplementedError
 
     def penalty(self, code: Code, W_dec: Tensor, y_spread: Tensor, step: int) -> Tensor | None:
-        """Summed over tokens."""
+        """Summed over tokens, and over this rank's features."""
         return None
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
@@ -42,14 +44,14 @@ class Sparsity(nn.Module):
 
 
 class TopKSparsity(Sparsity):
-    def __init__(self, k: int, signed: bool) -> None:
+    def __init__(self, k: int, signed: bool, ranks: Ranks) -> None:
         super().__init__()
         self.k = self.starting_l0 = k
-        self.signed = signed
+        self.signed, self._ranks = signed, ranks
         self.saved_as = "signed_topk_" if signed else "topk_"
 
     def activation(self) -> Activation:
-        return TopK(self.k, self.signed)
+        return TopK(self.k, self.signed, self._ranks)
 
     def saved_settings(self) -> dict[str, Any]:
         return {"k": self.k}
@@ -61,18 +63,20 @@ class BatchTopKSparsity(Sparsity):
     saved_as = "jumprelu_"
     threshold: Tensor
 
-    def __init__(self, k: int) -> None:
+    def __init__(self, k: int, ranks: Ranks) -> None:
         super().__init__()
+        self._ranks = ranks
         self.k = self.starting_l0 = k
         self.register_buffer("threshold", torch.zeros(()))
 
     def activation(self) -> Activation:
-        return BatchTopK(self.k) if self.training else Threshold(self.threshold)
+        return BatchTopK(self.k, self._ranks) if self.training else Threshold(self.threshold)
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
-        if len(code.values):
+        least = self._ranks.reduced(F.pad(code.values, (0, 1), value=torch.inf).min(), "MIN")
+        if least < torch.inf:
             # The threshold drifts fast early on, so the mean looks back over 2% of the steps.
-            self.threshold.lerp_(code.values.min(), max(0.01, 1 / (1 + step / 50)))
+            self.threshold.lerp_(least, max(0.01, 1 / (1 + step / 50)))
 
     def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
         return {"threshold": self.threshold.expand(d_sae)}
@@ -113,11 +117,11 @@ class PenalisedSparsity(Sparsity):
             self.summed_error.add_(self.error, alpha=0.05).clamp_(-10, 10)
 
 
-def sparsity_for(cfg: TrainingTranscoderConfig) -> Sparsity:
+def sparsity_for(cfg: TrainingTranscoderConfig, ranks: Ranks) -> Sparsity:
     """`cfg` must be completed."""
     settings: Any = cfg
     if isinstance(cfg, ReLUTrainingTranscoderConfig):
         return PenalisedSparsity(cfg)
     if isinstance(cfg, BatchTopKTrainingTranscoderConfig):
-        return BatchTopKSparsity(settings.k)
-    return TopKSparsity(settings.k, settings.signed)
+        return BatchTopKSparsity(settings.k, ranks)
+    return TopKSparsity(settings.k, settings.signed, ranks)

@@ -2,15 +2,17 @@
 
 By default each feature starts as one real token: it looks for that token's input and writes that
 token's output. Step sizes are relative to the weights that result, so that one learning rate suits
-any model, layer and width.
+any model, layer and width. All ranks see all tokens, and each keeps its own features.
 """
+
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from sae_lens import Transcoder
 from torch import Tensor
 
-from sae_lens_transcoders.ops.code import encode
+from sae_lens_transcoders.ops.code import SparseCode, encode
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
@@ -58,8 +60,8 @@ class Calibration:
             if module.W_skip is not None:
                 self._products["xy"] += (dx.T @ dy).cpu()
             for rows, drawn in ((module.W_enc, x), (module.W_dec, y)):
-                free = rows[self._n :][: len(drawn)]
-                free.copy_(drawn[: len(free)])
+                own, theirs = _overlap(module.features, self._n, len(drawn))
+                rows[own] = drawn[theirs]
         self._n += len(x)
 
     @torch.no_grad()
@@ -77,7 +79,8 @@ class Calibration:
         elif self._draws_features:
             self._whiten_and_draw(dx, dy)
         else:
-            module.W_enc.copy_(F.normalize(self._noise(module.W_enc), dim=1))
+            for own, noise in self._noise():
+                module.W_enc[own] = F.normalize(noise, dim=1)
         u = module.standardise(x)
         if self._start is None and self._draws_features:
             _fit_scales(module, u[:1024], y[:1024].to(u))
@@ -96,21 +99,33 @@ class Calibration:
         if module.W_skip is not None:  # ridge regression of y on u
             cross = (self._products["xy"] / self._n - dx.outer(dy)).to(device)
             module.W_skip.copy_(cross.T @ (directions / (damped * gains) @ directions.T))
-        for W_enc, W_dec in zip(module.W_enc.split(4096), module.W_dec.split(4096), strict=True):
-            u = module.standardise(W_enc)
-            W_dec -= module.linear_part(u)
+        for own, noise in self._noise():
+            u = module.standardise(module.W_enc[own])
+            module.W_dec[own] -= module.linear_part(u)
             # The noise tells apart features that were drawn from equal tokens.
-            W_enc.copy_(F.normalize(u + 0.1 * self._noise(u), dim=1))
+            module.W_enc[own] = F.normalize(u + 0.1 * noise, dim=1)
 
-    def _noise(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self._generator).to(like)
+    def _noise(self) -> Iterator[tuple[slice, Tensor]]:
+        """Blocks of this rank's rows, with noise that does not depend on the number of ranks."""
+        module = self._module
+        for first in range(0, module.features.stop, 4096):
+            shape = min(4096, module.cfg.d_sae - first), module.cfg.d_in
+            own, theirs = _overlap(module.features, first, shape[0])
+            yield own, torch.randn(shape, generator=self._generator)[theirs].to(module.W_enc)
+
+
+def _overlap(features: slice, first: int, n_rows: int) -> tuple[slice, slice]:
+    """The rows that a rank's features share with a block from `first` on, as each counts them."""
+    start = max(features.start, first)
+    stop = max(start, min(features.stop, first + n_rows))
+    return slice(start - features.start, stop - features.start), slice(start - first, stop - first)
 
 
 def _adopt(module: TrainingTranscoder, start: Transcoder) -> None:
     """Take over a transcoder's weights, with its biases moved to suit the centred input."""
-    module.W_enc.copy_(start.W_enc.T)
-    module.W_dec.copy_(start.W_dec)
-    module.b_enc.copy_(start.b_enc).addmv_(module.W_enc, module.x_mean)
+    module.W_enc.copy_(start.W_enc.T[module.features])
+    module.W_dec.copy_(start.W_dec[module.features])
+    module.b_enc.copy_(start.b_enc[module.features]).addmv_(module.W_enc, module.x_mean)
     module.b_dec.copy_(start.b_dec)
     if module.W_skip is not None and hasattr(start, "W_skip"):
         module.b_dec.addmv_(module.W_skip.copy_(start.W_skip), module.x_mean)
@@ -122,11 +137,14 @@ def _adopt(module: TrainingTranscoder, start: Transcoder) -> None:
 def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
     """Start ReLU sparse, and scale the decoder by least squares."""
     k = module.sparsity.starting_l0
-    code = encode(u, module.W_enc, module.b_enc, TopK(k))
+    code = encode(u, module.W_enc, module.b_enc, TopK(k, ranks=module.ranks))
     if isinstance(module.sparsity, PenalisedSparsity):
-        module.b_enc.sub_(code.values.view(-1, k).amin(1).median())
+        assert isinstance(code, SparseCode)
+        least = u.new_full((len(u),), torch.inf)
+        least.scatter_reduce_(0, code.pattern.rows, code.values, "amin")
+        module.b_enc.sub_(module.ranks.reduced(least, "MIN").median())
         code = encode(u, module.W_enc, module.b_enc, module.sparsity.activation())
-    written, wanted = code.decode(module.W_dec), y - module.linear_part(u)
+    written, wanted = module.decode(code), y - module.linear_part(u)
     # The floor keeps the features alive where the fit finds them of no use yet.
     scale = (written * wanted).sum() / written.square().sum()
     module.W_dec.mul_(scale.maximum(0.1 * wanted.norm() / written.norm()).nan_to_num(0, 0, 0))
@@ -136,17 +154,21 @@ def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
     d = module.cfg.d_in
     gain *= min(1.0, FULL_GAIN_WIDTH / d) ** 0.5
     y_size = float(module.y_spread) / d**0.5
-    z_size = _size(module.W_enc) * _size(u) * d**0.5
+    u_size = _size(u.norm(dim=1), d)
+    encoder_size, decoder_size = (
+        _size(module.ranks.joined(rows.norm(dim=1)), d) for rows in (module.W_enc, module.W_dec)
+    )
+    z_size = encoder_size * u_size * d**0.5
     sizes = {
-        "W_enc": _size(module.W_enc),
+        "W_enc": encoder_size,
         "b_enc": z_size,
-        "W_dec": _size(module.W_dec) or y_size / (8 * z_size * module.sparsity.starting_l0),
+        "W_dec": decoder_size or y_size / (8 * z_size * module.sparsity.starting_l0),
         "b_dec": y_size,
-        "W_skip": y_size / (_size(u) * d**0.5),
+        "W_skip": y_size / (u_size * d**0.5),
     }
     module.step_sizes = {name: gain * STEP_GAINS[name] * sizes[name] for name in module.step_sizes}
 
 
-def _size(tensor: Tensor) -> float:
-    """The root mean square."""
-    return float(tensor.norm(dim=-1).square().mean().sqrt()) / tensor.shape[-1] ** 0.5
+def _size(row_norms: Tensor, width: int) -> float:
+    """The root mean square of a matrix's entries."""
+    return float(row_norms.square().mean().sqrt()) / width**0.5

@@ -1,8 +1,15 @@
-"""The state of a run on disk: a tree of plain values in JSON, whose tensors are in safetensors."""
+"""The state of a run on disk: a tree of plain values in JSON, whose tensors are in safetensors.
+
+One process writes format 1. Several write format 2, which has the tensors that they share out in a
+folder of their own. Any number of ranks reads either.
+"""
 
 import json
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +18,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sae_lens_transcoders.files import PARTIAL
+from sae_lens_transcoders.files import PARTIAL, free_name, staged
+from sae_lens_transcoders.ops.ranks import Ranks, Rows
 from sae_lens_transcoders.training.plan import Plan, as_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
+SHARDS = "shards"
 
 _RUN_SETTINGS = (
     *("context_size", "prepend_bos", "seqpos_slice", "exclude_special_tokens"),
@@ -65,37 +74,75 @@ def recipe(plan: Plan) -> dict[str, Any]:
     )
 
 
+def require_one_run(plan: Plan) -> None:
+    """Ranks with different settings would wait for each other in vain, or mix two runs."""
+    ours = identity(plan) | recipe(plan)
+    for rank, theirs in enumerate(plan.ranks.gathered(ours)):
+        if changed := [name for name in ours if ours[name] != theirs[name]]:
+            raise ValueError(f"All ranks train one run, but rank {rank} differs in {changed[0]}.")
+
+
 def _checksum(start: Transcoder | None) -> int | None:
     if start is None:
         return None
     return zlib.crc32(start.b_enc.detach().float().cpu().numpy().tobytes())
 
 
-def write_state(folder: Path, state: dict[str, Any]) -> None:
-    tensors: dict[str, Tensor] = {}
+@contextmanager
+def new_checkpoint(wanted: Path, ranks: Ranks) -> Iterator[tuple[Path, Path]]:
+    """A name not yet taken, and a folder for all ranks to write in, which then gets that name."""
+    path = ranks.from_first(lambda: free_name(wanted))
+    with ExitStack() as staging:
+        stage = ranks.from_first(lambda: staging.enter_context(staged(path)).absolute())
+        if not all(ranks.gathered(stage.is_dir())):
+            raise OSError("checkpoint_path must be on a file system that all ranks share")
+        yield path, stage
+        # The others wait, or their exit could get the first rank killed before it is done.
+        ranks.from_first(staging.close)
 
-    def set_aside(tensor: Tensor) -> dict[str, str]:
-        name = str(len(tensors))
-        tensors[name] = tensor.contiguous()
+
+def write_state(folder: Path, state: dict[str, Any], ranks: Ranks) -> None:
+    tensors: dict[str, Tensor] = {}
+    sharded: dict[str, Rows] = {}
+
+    def set_aside(value: Tensor | Rows) -> dict[str, Any]:
+        name = str(len(tensors) + len(sharded))
+        if isinstance(value, Rows) and ranks.size > 1:
+            sharded[name] = value
+            return {"__shards__": name, "n_rows": value.n_rows}
+        tensors[name] = (value.part if isinstance(value, Rows) else value).contiguous()
         return {"__tensor__": name}
 
-    text = json.dumps({"format_version": FORMAT_VERSION, **state}, default=set_aside)
-    (folder / STATE).write_text(text)
-    save_file(tensors, folder / TENSORS)
+    text = json.dumps({"format_version": 1 if ranks.size == 1 else 2, **state}, default=set_aside)
+    for name, rows in sharded.items():
+        _shard_files().write_rows(folder / SHARDS, name, rows, ranks)
+    if ranks.is_first:
+        (folder / STATE).write_text(text)
+        save_file(tensors, folder / TENSORS)
 
 
-def read_state(folder: Path) -> dict[str, Any]:
+def read_state(folder: Path, ranks: Ranks) -> dict[str, Any]:
     try:
         tensors = load_file(folder / TENSORS)
     except SafetensorError as error:
         raise ValueError(f"{folder / TENSORS} is damaged: {error}") from None
-    return _read_json(
-        folder, lambda node: tensors[node["__tensor__"]] if "__tensor__" in node else node
-    )
+
+    def fetch(node: dict[str, Any]) -> Any:
+        if name := node.get("__shards__"):
+            return _shard_files().read_rows(folder / SHARDS, name, node["n_rows"], ranks)
+        return tensors[node["__tensor__"]] if "__tensor__" in node else node
+
+    return _read_json(folder, fetch)
 
 
-def find_checkpoint(path: Path, plan: Plan) -> Path:
-    """`path` if it is a checkpoint, or else the latest below it of this very run."""
+def _shard_files() -> Any:
+    return import_module("sae_lens_transcoders.training.shard_files")
+
+
+def find_checkpoint(plan: Plan) -> Path | None:
+    """The path to resume from if it is a checkpoint, or else the latest below it of this run."""
+    if (path := plan.resume_path) is None:
+        return None
     files = [file for file in path.rglob(STATE) if PARTIAL not in str(file)]
     if not files:
         raise ValueError(f"There is no checkpoint of a transcoder run in {path}.")

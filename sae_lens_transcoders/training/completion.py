@@ -7,6 +7,7 @@ import sae_lens
 from sae_lens import Transcoder
 
 from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
 from sae_lens_transcoders.transcoder import activation_of
@@ -16,7 +17,9 @@ DEFAULT_FEATURES_PER_CHANNEL = 16
 _COMMAND_LINE_D_IN = 512  # what SAELens's command line passes when it is given none
 
 
-def completed(cfg: Any, d_model: int, start: Transcoder | None) -> TrainingTranscoderConfig:
+def completed(
+    cfg: Any, d_model: int, start: Transcoder | None, n_ranks: int
+) -> TrainingTranscoderConfig:
     """`cfg.sae` with the true widths and the defaults filled in."""
     sae = cfg.sae
     require(
@@ -40,6 +43,11 @@ def completed(cfg: Any, d_model: int, start: Transcoder | None) -> TrainingTrans
     for name in ("k", "target_l0"):
         if (value := getattr(sae, name, None)) is not None:
             require(0 < value <= d_sae, f"{name} must be from 1 to d_sae ({d_sae}), not {value}")
+    for name, n in {"d_sae": d_sae, "train_batch_size_tokens": cfg.train_batch_size_tokens}.items():
+        require(
+            n > (n_ranks - 1) * rows_each(n, n_ranks),
+            f"{name} ({n}) leaves nothing for the last of {n_ranks} ranks: round it up",
+        )
     return sae
 
 

@@ -8,12 +8,13 @@ import datasets
 import torch
 from torch import Tensor
 
-from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout, in_batches
+from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout, in_batches, share_of
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
 from sae_lens_transcoders.models.running import mlp_inputs
 from sae_lens_transcoders.models.sites import Model, Site
+from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.ops.statistics import relative_to_context
 
 
@@ -74,15 +75,29 @@ class CorpusFeed(Feed):
         model: Model,
         sites: Sequence[Site],
         tokens_per_pass: int,
+        ranks: Ranks = ALONE,
     ) -> None:
         super().__init__()
+        self._ranks = ranks
         self._source, self._layout, self._held_out = source, layout, held_out
         self._model, self._sites, self._tokens_per_pass = model, sites, tokens_per_pass
         self._stream = ContextStream(source, layout, held_out)
 
     def read(self, n_tokens: int) -> list[Tokens]:
+        """All ranks read all the text, and each runs the model on its share."""
+        contexts, ranks = self.contexts(n_tokens), self._ranks
+        if ranks.size == 1:
+            return self._run(contexts)
+        if len(set(ranks.gathered(hash(tuple(tuple(c.tokens) for c, _ in contexts))))) > 1:
+            raise ValueError(f"{self._source} must give all ranks the same rows.")
+        own = share_of(contexts, ranks.rank, ranks.size)
+        # A rank with nothing to do still has to know the activations' shape and dtype.
+        parts = self._run(own) or [self._run(contexts[:1])[0].at(slice(0))]
+        return [Tokens(*map(ranks.joined, Tokens.joined(parts, parts[0].x.device)))]
+
+    def _run(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
         parts = []
-        for batch in in_batches(self.contexts(n_tokens), self._tokens_per_pass):
+        for batch in in_batches(contexts, self._tokens_per_pass):
             layers = mlp_inputs(self._model, self._sites, batch.tokens)
             device = layers[0].x.device
             xs = [x[batch.counted].to(device) for x, _ in layers]

@@ -4,6 +4,7 @@ The encoder reads u = (x - x_mean) M, where M partly whitens x. That makes the p
 conditioned, and `export` folds it back, so that saved weights read the plain x.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,29 +16,38 @@ from sae_lens_transcoders.formats.loading import assemble
 from sae_lens_transcoders.formats.metadata import config_dict
 from sae_lens_transcoders.ops.code import Code, encode
 from sae_lens_transcoders.ops.dense import linear
+from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
 
 
 class TrainingTranscoder(nn.Module):
-    """Always float32, whatever it is saved as. `W_enc` is (d_sae, d): a feature is a row."""
+    """Always float32, whatever it is saved as. `W_enc` is (features, d): a feature is a row.
+
+    Of the `SHARDED` weights, a rank holds the rows of its own `features`. It holds the others
+    whole, and they stay equal on all ranks because all compute the same gradient for them.
+    """
+
+    SHARDED = ("W_enc", "b_enc", "W_dec")
 
     x_mean: Tensor
     whitening: Tensor | None
     y_spread: Tensor
     """The root of y's variance, summed over channels: the unit of the loss."""
 
-    def __init__(self, cfg: TrainingTranscoderConfig, whiten: bool, device: str = "cpu") -> None:
+    def __init__(
+        self, cfg: TrainingTranscoderConfig, whiten: bool, device: str = "cpu", ranks: Ranks = ALONE
+    ) -> None:
         super().__init__()
-        self.cfg = cfg
-        d, d_sae = cfg.d_in, cfg.d_sae
+        self.cfg, self.ranks, self.features = cfg, ranks, ranks.share(cfg.d_sae)
+        d, d_sae = cfg.d_in, self.features.stop - self.features.start
         with torch.device(device):
             self.W_enc = nn.Parameter(torch.zeros(d_sae, d))
             self.b_enc = nn.Parameter(torch.zeros(d_sae))
             self.W_dec = nn.Parameter(torch.zeros(d_sae, d))
             self.b_dec = nn.Parameter(torch.zeros(d))
             self.W_skip = nn.Parameter(torch.zeros(d, d)) if cfg.skip_connection else None
-            self.sparsity = sparsity_for(cfg)
+            self.sparsity = sparsity_for(cfg, ranks)
             self.register_buffer("x_mean", torch.zeros(d))
             self.register_buffer("whitening", torch.eye(d) if whiten else None)
             self.register_buffer("y_spread", torch.ones(()))
@@ -51,7 +61,11 @@ class TrainingTranscoder(nn.Module):
 
     def forward(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> tuple[Tensor, Code]:
         code = encode(u, self.W_enc, self.b_enc, self.sparsity.activation(), product_dtype)
-        return code.decode(self.W_dec) + self.linear_part(u, product_dtype), code
+        return self.decode(code) + self.linear_part(u, product_dtype), code
+
+    def decode(self, code: Code) -> Tensor:
+        """(tokens, d): what all ranks' features write."""
+        return self.ranks.summed(code.decode(self.W_dec))
 
     def linear_part(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
         if self.W_skip is None:
@@ -59,27 +73,34 @@ class TrainingTranscoder(nn.Module):
         return self.b_dec + _product(u, self.W_skip.T, product_dtype)
 
     @torch.no_grad()
-    def export(self, metadata: dict[str, Any], device: str | None = None) -> Transcoder:
-        """A copy that reads the plain x, as SAELens's own class wherever it has one."""
-        dtype, device = str_to_dtype(self.cfg.dtype), device or str(self.W_dec.device)
-        weights = self.sparsity.saved_weights(self.cfg.d_sae)
+    def export(self, metadata: dict[str, Any]) -> Transcoder:
+        """A copy on the CPU that reads the plain x, as SAELens's own class wherever it has one.
+
+        Only the first rank's has weights; the others' is on the meta device.
+        """
+        device = "cpu" if self.ranks.is_first else "meta"
+        d, d_sae, dtype = self.cfg.d_in, self.cfg.d_sae, str_to_dtype(self.cfg.dtype)
+        empty = partial(torch.empty, dtype=dtype, device=device)
+        weights = {"W_enc": empty(d, d_sae), "b_enc": empty(d_sae), "W_dec": empty(d_sae, d)}
         W_enc, shift = self._fold(self.W_enc, dtype)
-        weights |= {"W_enc": W_enc.T, "b_enc": self.b_enc - shift}
-        weights |= {"W_dec": self.W_dec, "b_dec": self.b_dec}
+        self.ranks.collect(W_enc, weights["W_enc"].T)
+        self.ranks.collect(self.b_enc - shift, weights["b_enc"])
+        del W_enc
+        self.ranks.collect(self.W_dec, weights["W_dec"])
+        others = self.sparsity.saved_weights(d_sae) | {"b_dec": self.b_dec}
         if self.W_skip is not None:
             W_skip, shift = self._fold(self.W_skip, dtype)
-            weights |= {"W_skip": W_skip, "b_dec": self.b_dec - shift}
+            others |= {"W_skip": W_skip, "b_dec": self.b_dec - shift}
+        weights |= {name: empty(weight.shape).copy_(weight) for name, weight in others.items()}
         config = config_dict(
             f"{self.sparsity.saved_as}{'skip_' if self.cfg.skip_connection else ''}transcoder",
-            self.cfg.d_in,
-            self.cfg.d_sae,
+            d,
+            d_sae,
             **self.sparsity.saved_settings(),
             dtype=self.cfg.dtype,
             device=device,
             metadata=metadata,
         )
-        for name, weight in weights.items():
-            weights[name] = torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight)
         return assemble(config, weights)
 
     def _fold(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

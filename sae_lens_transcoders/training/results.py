@@ -19,11 +19,14 @@ from sae_lens.util import str_to_dtype
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sae_lens_transcoders.analysis.evaluation import Evaluation
+from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
+from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.loading import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
 from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.sites import Model
+from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
 
 logger = logging.getLogger(__name__)
@@ -88,6 +91,25 @@ def public_settings(cfg: Any) -> dict[str, Any]:
     settings = as_json(cfg.to_dict())
     settings["model_from_pretrained_kwargs"].pop("token", None)
     return settings
+
+
+def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, Evaluation]:
+    """On the held-out data, or without any, on the start of the training data."""
+    cfg, home = plan.cfg, transcoder.device
+    sources = {str(path): Source(path) for path in cfg.sae.eval_dataset_paths} or {
+        name: source
+        for name, source in plan.sources.items()
+        if not (name == GENERAL and cfg.use_cached_activations)
+    }
+    prompts = cfg.eval_batch_size_prompts or cfg.store_batch_size_prompts
+    limits = {
+        "max_tokens": cfg.n_eval_batches * prompts * cfg.context_size,
+        "outlier_factor": cfg.sae.outlier_factor,
+    }
+    transcoder.to(cfg.device)
+    found = {name: evaluate(model, transcoder, data, **limits) for name, data in sources.items()}
+    transcoder.to(home)
+    return found
 
 
 def add_evaluations(folder: Path, evaluations: Iterable[Evaluation]) -> None:

@@ -1,12 +1,9 @@
 """A whole run. SAELens's `LanguageModelSAETrainingRunner` gives way to it for our configs."""
 
 import logging
-import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +12,22 @@ from sae_lens import LanguageModelSAERunnerConfig, Transcoder
 from sae_lens.training._interruption import InterruptedException
 from tqdm.auto import tqdm
 
-from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
-from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.analysis.evaluation import Evaluation
+from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.files import free_name, staged
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.loading import load_model
+from sae_lens_transcoders.models.lower_layers import load_lower_layers
 from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.models.running import without_dropout
 from sae_lens_transcoders.models.sites import Model
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration
-from sae_lens_transcoders.training.corpora import GENERAL
+from sae_lens_transcoders.training.launch import join_job, stop_requests
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
+from sae_lens_transcoders.training.results import evaluate_run
+from sae_lens_transcoders.training.settings import evaluates
 from sae_lens_transcoders.training.store import Store
 from sae_lens_transcoders.training.trainer import Trainer
 
@@ -45,33 +45,39 @@ class TranscoderTrainingRunner:
         override_model: Model | None = None,
         override_sae: Transcoder | None = None,
     ) -> None:
-        self.cfg = cfg
-        self.plan = plan = Plan(cfg, override_dataset, override_model, override_sae)
-        results.check_destinations(plan)
-        self._resume_from = plan.resume_path and checkpoints.find_checkpoint(plan.resume_path, plan)
+        self.cfg, self.ranks = cfg, ranks = join_job(cfg)
+        self.plan = plan = Plan(cfg, override_dataset, override_model, override_sae, ranks)
+        checkpoints.require_one_run(plan)
+        ranks.from_first(lambda: results.check_destinations(plan))
+        self._resume_from = ranks.from_first(lambda: checkpoints.find_checkpoint(plan))
         self.model = self._load_model() if override_model is None else override_model
         self.store = Store(plan, self.model)
         self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
         self._rolling_checkpoint: Path | None = None
 
-    def run(self) -> Transcoder | dict[str, Transcoder]:
-        """Train and save. Returns the transcoder, or with `layers`, each under `blocks.N.mlp`."""
+    def run(self) -> Transcoder | dict[str, Transcoder] | None:
+        """Train and save. Returns the transcoder, or with `layers`, each under `blocks.N.mlp`.
+
+        Of several ranks, the first gets them on the CPU, and the others get None.
+        """
         with without_dropout(self.model), torch.enable_grad(), tracking.tracked(self.plan):
             if self._resume_from is None:
                 self.calibrate()
             else:
                 self._resume(self._resume_from)
             # A signal that comes after the last step waits for the result to be saved.
-            with _stop_requests() as stop:
+            with stop_requests() as stop:
                 self._train(stop)
                 if self.cfg.save_final_checkpoint:
                     self.save_checkpoint("final_")
-                trained = {layer: self.export(layer, "cpu") for layer in self.plan.layers}
+                trained = {layer: self.export(layer) for layer in self.plan.layers}
+                if not self.ranks.is_first:
+                    return None
                 output = self.plan.output_path and self._save_result(self.plan.output_path, trained)
             for layer, transcoder in trained.items():
                 if transcoder.device != torch.device(self.cfg.device):
                     self.trainers[layer].optimizer.state.clear()  # to make room
-                    transcoder.to(self.cfg.device)
+                    transcoder.to(self.cfg.device if self.ranks.size == 1 else "cpu")
             if output and not stop.is_set():
                 self._report(output, trained)
         if self.cfg.sae.layers:
@@ -82,10 +88,10 @@ class TranscoderTrainingRunner:
     def n_steps(self) -> int:
         return self.trainers[self.plan.layers[0]].n_steps
 
-    def export(self, layer: int, device: str | None = None) -> Transcoder:
-        """A layer's transcoder as it now stands."""
+    def export(self, layer: int) -> Transcoder:
+        """A layer's transcoder as it now stands, on the CPU of the first rank."""
         self.trainers[layer].require_finite(weights_too=True)
-        return self.trainers[layer].module.export(self.plan.metadata(layer), device)
+        return self.trainers[layer].module.export(self.plan.metadata(layer))
 
     def calibrate(self) -> None:
         """From a store of its own, so that training still starts at the first token."""
@@ -95,7 +101,7 @@ class TranscoderTrainingRunner:
             for layer, trainer in self.trainers.items()
         }
         store = Store(self.plan, self.model)
-        with tqdm(desc="Calibrating", unit="batch") as bar:
+        with tqdm(desc="Calibrating", unit="batch", disable=not self.ranks.is_first) as bar:
             while waiting:
                 for layer, x, y in store.next_batch():
                     if layer in waiting and waiting[layer].has_enough:
@@ -107,62 +113,66 @@ class TranscoderTrainingRunner:
     def save_checkpoint(self, prefix: str = "") -> Path:
         """A folder that resumes the run, and that also loads as the transcoder so far."""
         name = f"{prefix}{self.n_steps * self.cfg.train_batch_size_tokens}"
-        path = free_name(Path(str(self.plan.checkpoint_path), name))
-        with staged(path) as stage:
+        wanted = Path(str(self.plan.checkpoint_path), name)
+        with checkpoints.new_checkpoint(wanted, self.ranks) as (path, stage):
             for layer in self.plan.layers:
-                self._write_layer(stage, layer, self.export(layer, "cpu"))
+                self._write_layer(stage, layer, self.export(layer))
             state = {
                 "identity": checkpoints.identity(self.plan),
                 "recipe": checkpoints.recipe(self.plan),
                 "store": self.store.state_dict(),
                 "trainers": {str(n): trainer.state_dict() for n, trainer in self.trainers.items()},
             }
-            checkpoints.write_state(stage, state)
+            checkpoints.write_state(stage, state, self.ranks)
         self._supersede_rolling_checkpoint()
         return path
 
     def _supersede_rolling_checkpoint(self) -> None:
-        if self._rolling_checkpoint is not None:
+        if self._rolling_checkpoint is not None and self.ranks.is_first:
             checkpoints.discard(self._rolling_checkpoint)
         self._rolling_checkpoint, self._last_saved = None, time.monotonic()
 
     def _load_model(self) -> Model:
         """The plain model, which gives the same activations as any other class, and faster."""
-        name, options = self.plan.model_name, self.plan.loading_options
-        model = load_model(
-            name, self.cfg.llm_device, model_class_name="AutoModelForCausalLM", **options
-        )
+        name, options, device = self.plan.model_name, self.plan.loading_options, self.cfg.llm_device
+        if self.ranks.is_first and evaluates(self.cfg):
+            model = load_model(name, device, model_class_name="AutoModelForCausalLM", **options)
+        else:
+            model = load_lower_layers(name, self.plan.layers[-1] + 1, device, **options)
         model.tokenizer = self.plan.layout.tokenizer
         return use_fast_products(model)
 
     def _trainer(self, layer: int) -> Trainer:
         sae = self.plan.configs[layer]
         whiten = sae.init == "data" and self.plan.starts[layer] is None
-        module = TrainingTranscoder(sae, whiten, self.cfg.device)
+        module = TrainingTranscoder(sae, whiten, self.cfg.device, self.ranks)
         return Trainer(module, self.cfg.to_sae_trainer_config())
 
     def _resume(self, checkpoint: Path) -> None:
-        state = checkpoints.read_state(checkpoint)
+        state = checkpoints.read_state(checkpoint, self.ranks)
         self.store.load_state_dict(state["store"])
         for layer, trainer in self.trainers.items():
             trainer.load_state_dict(state["trainers"][str(layer)])
-        tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
+        if self.ranks.is_first:
+            tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
 
     def _train(self, stop: threading.Event) -> None:
         size, self._last_saved = self.cfg.train_batch_size_tokens, time.monotonic()
         total, done = self.plan.n_steps * size, self.n_steps * size
-        with tqdm(desc="Training", total=total, initial=done, unit="token", unit_scale=True) as bar:
+        look = {"unit": "token", "unit_scale": True, "disable": not self.ranks.is_first}
+        with tqdm(desc="Training", total=total, initial=done, **look) as bar:
             while self.n_steps < self.plan.n_steps:
                 for layer, x, y in self.store.next_batch():
                     self.trainers[layer].step(x, y)
                 if self.n_steps % _STEPS_BETWEEN_CHECKS == 0:
                     bar.set_postfix(self._checked_progress(), refresh=False)
                 for layer, trainer in self.trainers.items():
-                    tracking.log_step(self.plan, layer, trainer, self.store.report, self._evaluate)
+                    is_due = tracking.evaluation_is_due(self.plan, trainer)
+                    evaluations = self._evaluate_in_passing(layer) if is_due else {}
+                    tracking.log_step(self.plan, layer, trainer, self.store.report, evaluations)
                 bar.update(size)
-                self._checkpoint_if_due()
-                if stop.is_set() and self.n_steps < self.plan.n_steps:
-                    self._stop()
+                if self.n_steps < self.plan.n_steps:
+                    self._checkpoint_or_stop(stop)
 
     def _checked_progress(self) -> dict[str, float]:
         for trainer in self.trainers.values():
@@ -170,15 +180,26 @@ class TranscoderTrainingRunner:
         metrics = trainer.metrics()
         return {"explained": metrics["metrics/explained_variance"], "l0": metrics["metrics/l0"]}
 
-    def _checkpoint_if_due(self) -> None:
-        if self.cfg.checkpoint_path is None or self.n_steps == self.plan.n_steps:
-            return
+    def _checkpoint_or_stop(self, stop: threading.Event) -> None:
+        # Clocks and signals differ between ranks, which must all do the same.
+        wishes = torch.tensor([self._wants_rolling_checkpoint(), stop.is_set()])
+        wants_rolling, wants_stop = self.ranks.reduced(wishes, "MAX")
         parts, total = self.cfg.n_checkpoints + 1, self.plan.n_steps
-        minutes = self.cfg.sae.checkpoint_every_minutes
-        if self.n_steps * parts // total > (self.n_steps - 1) * parts // total:
+        if wants_stop:
+            self._stop()
+        elif self.n_steps * parts // total > (self.n_steps - 1) * parts // total:
             self.save_checkpoint()
-        elif minutes and time.monotonic() - self._last_saved > 60 * minutes:
+        elif wants_rolling:
             self._rolling_checkpoint = self.save_checkpoint()
+
+    def _wants_rolling_checkpoint(self) -> bool:
+        """Ranks cannot save once one of them is lost, so a job of several saves at its start."""
+        if self.cfg.checkpoint_path is None or not (
+            minutes := self.cfg.sae.checkpoint_every_minutes
+        ):
+            return False
+        is_start = self.ranks.size > 1 and self.n_steps == 1
+        return is_start or time.monotonic() - self._last_saved > 60 * minutes
 
     def _stop(self) -> None:
         if self.cfg.checkpoint_path is None:
@@ -186,28 +207,17 @@ class TranscoderTrainingRunner:
         path = self.save_checkpoint()
         raise InterruptedException(f"Stopped. To go on, add --resume_from_checkpoint {path}")
 
-    def _evaluate(self, layer: int, transcoder: Transcoder | None = None) -> dict[str, Evaluation]:
-        """On the held-out data, or without any, on the start of the training data."""
-        cfg = self.cfg
-        sources = {str(path): Source(path) for path in cfg.sae.eval_dataset_paths} or {
-            name: source
-            for name, source in self.plan.sources.items()
-            if not (name == GENERAL and cfg.use_cached_activations)
-        }
-        prompts = cfg.eval_batch_size_prompts or cfg.store_batch_size_prompts
-        transcoder = self.export(layer) if transcoder is None else transcoder
-        return {
-            name: evaluate(
-                self.model,
-                transcoder,
-                source,
-                max_tokens=cfg.n_eval_batches * prompts * cfg.context_size,
-                outlier_factor=cfg.sae.outlier_factor,
-            )
-            for name, source in sources.items()
-        }
+    def _evaluate_in_passing(self, layer: int) -> dict[str, Evaluation]:
+        transcoder = self.export(layer)
+        try:
+            return evaluate_run(self.plan, self.model, transcoder) if self.ranks.is_first else {}
+        except (OSError, ValueError, torch.OutOfMemoryError) as error:
+            logger.warning("Training goes on without an evaluation: %s", error)
+            return {}
 
     def _write_layer(self, root: Path, layer: int, transcoder: Transcoder) -> None:
+        if not self.ranks.is_first:
+            return
         trainer = self.trainers[layer]
         training = {key.partition("/")[2]: value for key, value in trainer.metrics().items()}
         metrics = {"steps": trainer.n_steps, **self.store.report(layer), "last_step": training}
@@ -229,25 +239,7 @@ class TranscoderTrainingRunner:
         """Only after saving, so that a fault here cannot cost the weights."""
         for layer, transcoder in trained.items() if self.cfg.sae.eval_dataset_paths else ():
             folder = results.layer_folder(output, self.plan, layer)
-            results.add_evaluations(folder, self._evaluate(layer, transcoder).values())
+            results.add_evaluations(
+                folder, evaluate_run(self.plan, self.model, transcoder).values()
+            )
         tracking.log_result(self.plan, output)
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """SIGINT or SIGTERM asks for a stop after the step. A second one stops at once."""
-    requested = threading.Event()
-
-    def request(*_: Any) -> None:
-        if requested.is_set():
-            raise KeyboardInterrupt
-        requested.set()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, request) for number in signals}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

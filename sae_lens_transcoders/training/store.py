@@ -2,6 +2,7 @@
 
 Only x is stored, and y = mlp(x) is computed when a batch is served. Which tokens make up a batch
 does not depend on the layers being trained, so each layer sees what it would see alone.
+Nor does it depend on the number of ranks: they share out the model's work, and all get the batch.
 """
 
 import math
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.data.mixing import quotas
+from sae_lens_transcoders.models.running import device_of
 from sae_lens_transcoders.models.sites import Model, Site, mlp_site
 from sae_lens_transcoders.ops.statistics import outliers
 from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
@@ -82,7 +84,9 @@ class Store:
             )
         tokens_per_pass = cfg.store_batch_size_prompts * cfg.context_size
         source, held_out = plan.sources[name], plan.held_out_from(name)
-        return CorpusFeed(source, plan.layout, held_out, model, self._sites, tokens_per_pass)
+        return CorpusFeed(
+            source, plan.layout, held_out, model, self._sites, tokens_per_pass, plan.ranks
+        )
 
     def next_batch(self) -> Iterator[tuple[int, Tensor, Tensor]]:
         """(layer, x, y) for each layer in turn, without that layer's attention sinks."""
@@ -98,10 +102,13 @@ class Store:
     def _pair(
         self, site: Site, x: Tensor, residual_ratio: Tensor, counts: dict[str, int]
     ) -> tuple[Tensor, Tensor]:
-        x = x.to(next(site.mlp.parameters()).device).contiguous()
+        ranks, x = self._plan.ranks, x.to(device_of(site.mlp)).contiguous()
         with self._model_precision():
-            y = site.mlp(x[None])[0]
-        sinks = outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu()
+            y = ranks.joined(site.mlp(x[None, ranks.share(len(x))])[0], len(x))
+        # Ranks on unlike hardware might round differently, and must not differ in their batch.
+        sinks = ranks.reduced(
+            outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu(), "MAX"
+        )
         if not sinks.any():
             return x, y
         for name, part in zip(counts, sinks.split(list(counts.values())), strict=True):
@@ -109,7 +116,7 @@ class Store:
         return x[~sinks], y[~sinks]
 
     def _model_precision(self) -> torch.autocast:
-        device = next(self._sites[0].mlp.parameters()).device
+        device = device_of(self._sites[0].mlp)
         return torch.autocast(device.type, torch.bfloat16, enabled=self._cfg.autocast_lm)
 
     def report(self, layer: int) -> dict[str, Any]:

@@ -1,12 +1,10 @@
 """Weights & Biases logging, under SAELens's names and settings."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 import wandb
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, SPARSITY_FILENAME
 
@@ -20,7 +18,7 @@ from sae_lens_transcoders.training.trainer import Trainer
 @contextmanager
 def tracked(plan: Plan) -> Iterator[None]:
     logger = plan.cfg.logger
-    if not logger.log_to_wandb:
+    if not _logs(plan):
         yield
         return
     with wandb.init(
@@ -33,16 +31,24 @@ def tracked(plan: Plan) -> Iterator[None]:
         yield
 
 
+def _logs(plan: Plan) -> bool:
+    return plan.cfg.logger.log_to_wandb and plan.ranks.is_first
+
+
+def evaluation_is_due(plan: Plan, trainer: Trainer) -> bool:
+    return plan.cfg.logger.log_to_wandb and trainer.n_steps % trainer.cfg.n_steps_between_evals == 0
+
+
 def log_step(
     plan: Plan,
     layer: int,
     trainer: Trainer,
     report: Callable[[int], dict[str, Any]],
-    evaluate: Callable[[int], dict[str, Evaluation]],
+    evaluations: dict[str, Evaluation],
 ) -> None:
     """Log whatever is due after the trainer's last step."""
     cfg, step = plan.cfg, trainer.n_steps
-    if not cfg.logger.log_to_wandb:
+    if not _logs(plan):
         return
     entries: dict[str, Any] = {}
     if step % cfg.logger.wandb_log_frequency == 0 or step == plan.n_steps:
@@ -53,15 +59,9 @@ def log_step(
         log_rates = (trainer.firing_rates + 1e-10).log10()
         entries["metrics/mean_log10_feature_sparsity"] = float(log_rates.mean())
         entries["plots/feature_density_line_chart"] = wandb.Histogram(log_rates.tolist())
-    if step % trainer.cfg.n_steps_between_evals == 0:
-        try:
-            evaluations = evaluate(layer)
-        except (OSError, ValueError, torch.OutOfMemoryError) as error:
-            logging.getLogger(__name__).warning("Training goes on without an evaluation: %s", error)
-            evaluations = {}
-        for name, result in evaluations.items():
-            figures = result.to_dict().items()
-            entries |= {f"eval/{name}/{k}": v for k, v in figures if isinstance(v, int | float)}
+    for name, result in evaluations.items():
+        figures = result.to_dict().items()
+        entries |= {f"eval/{name}/{k}": v for k, v in figures if isinstance(v, int | float)}
     if entries:
         prefix = f"{site_id(layer)}/" if cfg.sae.layers else ""
         wandb.log({prefix + key: value for key, value in entries.items()}, step=step - 1)
@@ -69,7 +69,7 @@ def log_step(
 
 def log_result(plan: Plan, output: Path) -> None:
     logger = plan.cfg.logger
-    for layer in plan.layers if logger.log_to_wandb else ():
+    for layer in plan.layers if _logs(plan) else ():
         artifact = wandb.Artifact(f"transcoder_{site_id(layer)}", type="model")
         weights = [SAE_WEIGHTS_FILENAME] if logger.log_weights_to_wandb else []
         for name in (SAE_CFG_FILENAME, SPARSITY_FILENAME, *weights):

@@ -1,6 +1,7 @@
 """The training step of one transcoder."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from sae_lens.training.optim import get_lr_scheduler
 from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.ranks import Rows
 from sae_lens_transcoders.ops.statistics import Reconstruction
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
@@ -66,19 +68,19 @@ class Trainer:
         self._last: dict[str, Tensor] = {}
 
     def step(self, x: Tensor, y: Tensor) -> None:
-        """One update on x and y (tokens, d)."""
+        """One update on x and y (tokens, d), which are the same on all ranks."""
         module = self.module
         u, y = module.standardise(x, self._product_dtype), y.to(module.b_dec)
         prediction, code = module(u, self._product_dtype)
         losses = {"mse_loss": F.mse_loss(prediction, y, reduction="sum") / module.y_spread**2}
         penalty = module.sparsity.penalty(code, module.W_dec, module.y_spread, self.n_steps)
         if penalty is not None:
-            losses["l1_loss"] = penalty
+            losses["l1_loss"] = module.ranks.summed(penalty)
         loss = torch.stack(list(losses.values())).sum() / len(x)
         loss.backward()
         self._update()
         with torch.no_grad():
-            counts = code.firing_counts()
+            counts = module.ranks.joined(code.firing_counts(), module.cfg.d_sae)
             l0 = counts.sum() / len(x)
             module.sparsity.observe(code, l0, self.n_steps)
             self._count(counts, len(x))
@@ -117,12 +119,17 @@ class Trainer:
         Its bias lets it fire about as often as others do, and its decoder row goes part of the way
         to the error on those tokens.
         """
-        module, active = self.module, code.values[code.values > 0].float()
-        dead = self.dead_features.nonzero()[: len(u) // 4, 0]
-        if not len(dead) or not len(active):
+        module, ranks = self.module, self.module.ranks
+        all_dead = self.dead_features.nonzero()[: len(u) // 4, 0]
+        if not len(all_dead) or not len(
+            active := ranks.joined(code.values[code.values > 0].float())
+        ):
             return
-        tokens = error.norm(dim=1).topk(len(dead)).indices
-        rows = F.normalize(u[tokens] - u.mean(0), dim=1) * module.W_enc.norm(dim=1).median()
+        is_own = (all_dead >= module.features.start) & (all_dead < module.features.stop)
+        dead = all_dead[is_own] - module.features.start
+        tokens = error.norm(dim=1).topk(len(all_dead)).indices[is_own]
+        usual_norm = ranks.joined(module.W_enc.norm(dim=1)).median()
+        rows = F.normalize(u[tokens] - u.mean(0), dim=1) * usual_norm
         n_firings = min(len(u), max(2, len(active) // module.cfg.d_sae))
         strongest, where = (rows @ u.T).topk(n_firings)
         bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
@@ -134,9 +141,9 @@ class Trainer:
             state = self.optimizer.state[weight]
             state["exp_avg"][dead] = 0
             # Not zero, with which Adam's first steps would be many times the usual size.
-            state["exp_avg_sq"][dead] = state["exp_avg_sq"].mean(0)
-        self._idle_steps[dead] = 0
-        self.n_revived += len(dead)
+            state["exp_avg_sq"][dead] = ranks.summed(state["exp_avg_sq"].sum(0)) / module.cfg.d_sae
+        self._idle_steps[all_dead] = 0
+        self.n_revived += len(all_dead)
 
     @property
     def dead_features(self) -> Tensor:
@@ -176,10 +183,14 @@ class Trainer:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        weights: dict[str, Any] = self.module.state_dict()
+        adam = {name: dict(self.optimizer.state[w]) for name, w in self.module.named_parameters()}
+        for holder, key in self._sharded_places(weights, adam):
+            holder[key] = Rows(holder[key], self.module.cfg.d_sae)
         return {
-            "weights": self.module.state_dict(),
+            "weights": weights,
             "step_sizes": self.module.step_sizes,
-            "adam": {n: dict(self.optimizer.state[w]) for n, w in self.module.named_parameters()},
+            "adam": adam,
             "n_steps": self.n_steps,
             "n_revived": self.n_revived,
             "idle_steps": self._idle_steps,
@@ -188,6 +199,9 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        for holder, key in self._sharded_places(state["weights"], state["adam"]):
+            stored = holder[key]
+            holder[key] = stored.part if isinstance(stored, Rows) else stored[self.module.features]
         self.module.load_state_dict(state["weights"])
         self.module.step_sizes = state["step_sizes"]
         for name, weight in self.module.named_parameters():
@@ -197,3 +211,8 @@ class Trainer:
         self._idle_steps.copy_(state["idle_steps"])
         self._firing_counts.copy_(state["firing_counts"])
         self._window_tokens = state["window_tokens"]
+
+    def _sharded_places(self, weights: Any, adam: Any) -> Iterator[tuple[dict[str, Any], str]]:
+        for name in self.module.SHARDED:
+            yield weights, name
+            yield from ((adam[name], key) for key in adam[name] if key != "step")

@@ -1,0 +1,47 @@
+"""Load a model only as far up as a training run reads it."""
+
+import copy
+import logging
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AutoConfig, PreTrainedConfig
+
+from sae_lens_transcoders.models.loading import hub_options, load_model
+from sae_lens_transcoders.models.sites import Model
+
+
+def cut_config(config: PreTrainedConfig, n_layers: int) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    text.num_hidden_layers = n_layers
+    if getattr(text, "layer_types", None):
+        text.layer_types = text.layer_types[:n_layers]
+    return config
+
+
+def load_lower_layers(name: str, n_layers: int, device: str, **options: Any) -> Model:
+    """The plain model's first layers. The others are never read, and it gives no logits."""
+    config = cut_config(AutoConfig.from_pretrained(name, **hub_options(options)), n_layers)
+    log = logging.getLogger("transformers.modeling_utils")
+    log.addFilter(_is_not_just_unused_weights)
+    try:
+        model = load_model(
+            name, device, model_class_name="AutoModelForCausalLM", config=config, **options
+        )
+    finally:
+        log.removeFilter(_is_not_just_unused_weights)
+    model.lm_head = _NoLogits()
+    return model
+
+
+def _is_not_just_unused_weights(record: logging.LogRecord) -> bool:
+    message = record.getMessage()
+    return "UNEXPECTED" not in message or "MISSING" in message or "MISMATCH" in message
+
+
+class _NoLogits(nn.Module):
+    def forward(self, _: Tensor) -> Tensor:
+        raise ValueError(
+            "This model has only the layers that training needed. Use `load_model` for a whole one."
+        )

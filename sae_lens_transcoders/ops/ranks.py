@@ -1,0 +1,132 @@
+"""The processes that train together, and the few exchanges that they need.
+
+Every rank must make the same calls in the same order. For a process that is alone each exchange
+returns its argument, so one piece of code serves any number of ranks.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One rank's share of a tensor."""
+
+    part: Tensor
+    n_rows: int
+    """Of the whole."""
+
+
+class Ranks:
+    """`host` is a Gloo group, for what is on the CPU. All else travels by way of `device`."""
+
+    def __init__(self, host: Any = None, device: str = "cpu") -> None:
+        self.host, self._device = host, device
+        self.rank, self.size = (0, 1) if host is None else (host.rank(), host.size())
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share(self, n_rows: int, rank: int | None = None) -> slice:
+        """A rank's rows, by default this one's, as `DTensor` shards them."""
+        rank, each = self.rank if rank is None else rank, rows_each(n_rows, self.size)
+        return slice(min(rank * each, n_rows), min((rank + 1) * each, n_rows))
+
+    def joined(self, part: Tensor, n_rows: int | None = None) -> Tensor:
+        """All ranks' rows, in order. Giving `n_rows` says that each has its `share` of them."""
+        if self.size == 1:
+            return part
+        lengths = [] if n_rows is not None else self.gathered(len(part))
+        longest = max(lengths) if n_rows is None else rows_each(n_rows, self.size)
+        own = self._travelling(part).new_zeros(longest, *part.shape[1:])
+        own[: len(part)] = part.detach()
+        whole = own.new_empty(self.size, *own.shape)
+        self._call(dist.all_gather, list(whole), own, on=own)
+        if n_rows is not None:
+            return whole.flatten(0, 1)[:n_rows]
+        return torch.cat([rows[:n] for rows, n in zip(whole, lengths, strict=True)])
+
+    def summed(self, part: Tensor) -> Tensor:
+        """All ranks go on to the same loss, so the gradient of the sum is that of each part."""
+        return part if self.size == 1 else _Summed.apply(part, self)
+
+    def reduced(self, part: Tensor, operation: str) -> Tensor:
+        """The elementwise "SUM", "MIN" or "MAX"."""
+        if self.size == 1:
+            return part
+        total = self._travelling(part.detach()).clone(memory_format=torch.contiguous_format)
+        self._call(dist.all_reduce, total, getattr(dist.ReduceOp, operation), on=total)
+        return total
+
+    def swapped(self, parcels: Tensor) -> Tensor:
+        """(ranks, ...): parcel r goes to rank r, and the result's parcel r comes from it."""
+        received = torch.empty_like(parcels := parcels.contiguous())
+        self._call(dist.all_to_all_single, received, parcels, on=parcels)
+        return received
+
+    def collect(self, part: Tensor, whole: Tensor) -> None:
+        """Copy each rank's `share` into the first rank's `whole`, one at a time, via the CPU."""
+        if not self.is_first:
+            self._call(dist.send, part.to("cpu", whole.dtype).contiguous(), 0)
+            return
+        for rank in range(self.size):
+            rows = whole[self.share(len(whole), rank)]
+            if rank:
+                part = torch.empty(rows.shape, dtype=whole.dtype)
+                self._call(dist.recv, part, rank)
+            rows.copy_(part)
+
+    def gathered(self, value: T) -> list[T]:
+        """Each rank's plain Python value."""
+        values = [value] * self.size
+        if self.size > 1:
+            self._call(dist.all_gather_object, values, value)
+        return values
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """What `function` returns on the first rank, or the refusal that it raises there."""
+        if self.size == 1:
+            return function()
+        outcome: Any = None
+        try:
+            outcome = function() if self.is_first else None
+        except (OSError, ValueError) as error:
+            outcome = error
+        if isinstance(outcome := self.gathered(outcome)[0], Exception):
+            raise outcome
+        return outcome
+
+    def _travelling(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_cpu else tensor.to(self._device)
+
+    def _call(self, collective: Callable[..., Any], *args: Any, on: Tensor | None = None) -> None:
+        try:
+            collective(*args, group=self.host if on is None or on.is_cpu else None)
+        except RuntimeError as error:
+            raise ConnectionError(f"Rank {self.rank} has lost the others: {error}") from None
+
+
+ALONE = Ranks()
+
+
+def rows_each(n_rows: int, n_ranks: int) -> int:
+    """The last ranks may have fewer."""
+    return -(-n_rows // n_ranks)
+
+
+class _Summed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, ranks: Ranks) -> Tensor:
+        return ranks.reduced(part, "SUM")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

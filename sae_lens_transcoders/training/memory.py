@@ -1,0 +1,145 @@
+"""How much memory a run will need, from its settings and the model's config alone."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from sae_lens.util import str_to_dtype
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from sae_lens_transcoders.models.loading import hub_options
+from sae_lens_transcoders.models.lower_layers import cut_config
+from sae_lens_transcoders.models.sites import architecture_of, require_layer
+from sae_lens_transcoders.ops.ranks import rows_each
+from sae_lens_transcoders.ops.select import tokens_per_chunk
+from sae_lens_transcoders.training.completion import completed
+from sae_lens_transcoders.training.config import ReLUTrainingTranscoderConfig, require
+from sae_lens_transcoders.training.launch import device_of_rank
+from sae_lens_transcoders.training.settings import (
+    check_settings,
+    evaluates,
+    loading_options,
+    model_name_for,
+    starts_by_layer,
+)
+
+SPREAD = "device_map"
+"""Stands for the devices over which a model is spread."""
+_BYTES_PER_ENTRY = 64
+"""An active feature's value, gradient and indices, in both orders of the sparse matrix."""
+
+Need = dict[str, dict[str, int]]
+"""Bytes by device, and by what they are for."""
+
+
+class MemoryEstimate:
+    """The parts are alive at the peak, so that they add up to it."""
+
+    def __init__(self, cfg: Any, n_ranks: int) -> None:
+        check_settings(cfg)
+        require(n_ranks >= 1, "There must be at least one rank")
+        start = cfg.from_pretrained_path
+        require(
+            start is None or Path(start).expanduser().exists(),
+            "A dry run downloads nothing, and only the file knows its width. Leave out "
+            "from_pretrained_path, and give the model, the layers and d_sae",
+        )
+        starts = starts_by_layer(cfg, None)
+        self._cfg, self._n_ranks, self._layers = cfg, n_ranks, sorted(starts)
+        self._options, first = loading_options(cfg), starts[self._layers[0]]
+        name = model_name_for(cfg, None, first)
+        config = AutoConfig.from_pretrained(name, **hub_options(self._options))
+        architecture_of(config)
+        self._text = config.get_text_config()
+        for layer in self._layers:
+            require_layer(layer, self._text.num_hidden_layers, name)
+        self._sae = completed(cfg, self._text.hidden_size, first, n_ranks)
+        dtype = self._options["dtype"]
+        own_dtype = config.dtype or self._text.dtype or torch.float32
+        self._model_itemsize = (own_dtype if dtype == "auto" else str_to_dtype(dtype)).itemsize
+
+    def of_rank(self, rank: int) -> Need:
+        """As if all ranks were on one node; only the first differs from the others."""
+        cfg, sae, n_layers = self._cfg, self._sae, len(self._layers)
+        device, llm_device, store_device = (
+            name if self._n_ranks == 1 else device_of_rank(name, rank)
+            for name in (cfg.device, cfg.llm_device, cfg.act_store_device)
+        )
+        is_whole = rank == 0 and evaluates(cfg)
+        need: Need = defaultdict(dict)
+        need[SPREAD if self._options.get("device_map") else llm_device]["model"] = self._model(
+            is_whole
+        )
+        need[device]["weights and Adam"] = (
+            12 * n_layers * self._n_own_weights() + 4 * n_layers * sae.d_in**2
+        )
+        need[store_device]["shuffle buffer"] = self._buffer()
+        need["cpu"]["Python"] = psutil.Process().memory_info().rss  # it has the run's imports
+        passing = [(device, "step", self._step()), (llm_device, "model's pass", self._pass())]
+        one_whole = 2 * sae.d_sae * sae.d_in * str_to_dtype(sae.dtype).itemsize
+        if rank == 0:
+            passing.append(("cpu", "saving", n_layers * one_whole + self._gradient() // 2))
+        if is_whole:
+            passing.append((device, "evaluation", one_whole + self._evaluation()))
+        # These come one after another, so each device needs room for its largest alone.
+        largest = {place: (part, size) for place, part, size in sorted(passing, key=lambda p: p[2])}
+        for place, (part, size) in largest.items():
+            need[place][part] = size
+        return dict(need)
+
+    def _model(self, is_whole: bool) -> int:
+        config = self._text if is_whole else cut_config(self._text, self._layers[-1] + 1)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        return (model if is_whole else model.base_model).num_parameters() * self._model_itemsize
+
+    def _n_own_features(self) -> int:
+        return rows_each(self._sae.d_sae, self._n_ranks)
+
+    def _n_own_weights(self) -> int:
+        d = self._sae.d_in
+        return (
+            self._n_own_features() * (2 * d + 1) + d + (d * d if self._sae.skip_connection else 0)
+        )
+
+    def _gradient(self) -> int:
+        """Layers take their steps in turn, so one layer's at a time."""
+        return 4 * self._n_own_weights()
+
+    def _step(self) -> int:
+        sae, n_tokens, n_features = (
+            self._sae,
+            self._cfg.train_batch_size_tokens,
+            self._n_own_features(),
+        )
+        is_relu = isinstance(sae, ReLUTrainingTranscoderConfig)
+        l0 = getattr(sae, "k", None) or getattr(sae, "target_l0", None) or 64
+        chunk = min(n_tokens, tokens_per_chunk(n_features, torch.device(self._cfg.device)))
+        # The penalty gives W_dec a second gradient. The chunk of z is gone by the backward pass.
+        backward = self._gradient() + (4 * n_features * sae.d_in if is_relu else 0)
+        forward = n_features * (8 * chunk + (2 * sae.d_in if self._cfg.autocast else 0))
+        # y and the prediction stay with each layer until its next step.
+        batch = 4 * n_tokens * sae.d_in * (6 + 2 * len(self._layers))
+        entries = _BYTES_PER_ENTRY * math.ceil(n_tokens * l0 / self._n_ranks)
+        return max(forward, backward) + batch + entries
+
+    def _buffer(self) -> int:
+        """While it is refilled, the new tokens, the joined ones and the shuffled ones all exist."""
+        n_tokens = max(self._cfg.tokens_per_buffer, self._cfg.train_batch_size_tokens)
+        return 3 * n_tokens * len(self._layers) * self._sae.d_in * self._model_itemsize
+
+    def _pass(self) -> int:
+        cfg, d = self._cfg, self._sae.d_in
+        n_tokens = cfg.context_size * min(
+            cfg.store_batch_size_prompts, rows_each(cfg.n_sequences_in_buffer, self._n_ranks)
+        )
+        hidden = getattr(self._text, "intermediate_size", 4 * d)
+        return n_tokens * (3 * hidden + (6 + len(self._layers)) * d) * self._model_itemsize
+
+    def _evaluation(self) -> int:
+        """Three sets of logits for a batch, and a chunk of z."""
+        n_tokens = max(1024, self._cfg.context_size)
+        return 4 * n_tokens * (3 * self._text.vocab_size + self._sae.d_sae)

@@ -1,0 +1,56 @@
+"""Tensors whose rows are spread over ranks, through `torch.distributed.checkpoint`.
+
+Its Hugging Face layout is plain safetensors, so nothing is unpickled. Importing it is slow, and
+only a job of several ranks needs it.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from sae_lens_transcoders.ops.ranks import Ranks, Rows
+
+
+def write_rows(folder: Path, name: str, rows: Rows, ranks: Ranks) -> None:
+    """One tensor at a time, because the writer builds each rank's whole file in memory."""
+    writer = dcp.HuggingFaceStorageWriter(str(folder / name), save_distributed=True)
+    try:
+        tensors = {name: _spread(rows.part.cpu(), rows.n_rows, ranks)}
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.host)
+    except (dcp.CheckpointException, RuntimeError) as error:
+        raise OSError(_cause(error)) from None
+
+
+def read_rows(folder: Path, name: str, n_rows: int, ranks: Ranks) -> Rows:
+    """This rank's share, however many ranks wrote the tensor."""
+    reader = dcp.HuggingFaceStorageReader(str(folder / name))
+    try:
+        stored = reader.read_metadata().state_dict_metadata[name]
+        assert isinstance(stored, dcp.TensorStorageMetadata)
+        # The reader would leave the rows of a missing file unset.
+        if sum(chunk.sizes[0] for chunk in stored.chunks) != n_rows:
+            raise FileNotFoundError("a rank's file is missing")
+        own = ranks.share(n_rows)
+        part = torch.empty(own.stop - own.start, *stored.size[1:], dtype=stored.properties.dtype)
+        dcp.load({name: _spread(part, n_rows, ranks)}, storage_reader=reader, no_dist=True)
+    except (dcp.CheckpointException, KeyError, OSError, SafetensorError) as error:
+        raise ValueError(f"{folder / name} is damaged: {_cause(error)}") from None
+    return Rows(part, n_rows)
+
+
+def _spread(part: Tensor, n_rows: int, ranks: Ranks) -> Tensor:
+    if ranks.size == 1:
+        return part
+    mesh, shape = DeviceMesh.from_group(ranks.host, "cpu"), torch.Size([n_rows, *part.shape[1:]])
+    return DTensor.from_local(part, mesh, [Shard(0)], shape=shape, stride=part.stride())
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, dcp.CheckpointException):
+        return "; ".join(f"rank {rank}: {cause}" for rank, (cause, _) in error.failures.items())
+    return str(error)
