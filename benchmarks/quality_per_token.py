@@ -13,8 +13,8 @@ import torch
 from timing import choose_sparsify_decoder
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.formats.loading import assemble
 from sae_lens_transcoders.formats.metadata import config_dict
+from sae_lens_transcoders.formats.stored import assemble
 
 BATCH = 1024
 

@@ -2,7 +2,7 @@
 mi4toolcalling-granite-3.3-8b-instruct:
   repo_id: XijieGong/MI4ToolCalling
   model: ibm-granite/granite-3.3-8b-instruct
-  conversion_func: mi4toolcalling
+  conversion_func: sae_lens_transcoders
   config_overrides:
     model_type: granite
     prepend_bos: false

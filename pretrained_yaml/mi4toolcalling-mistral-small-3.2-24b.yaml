@@ -2,7 +2,7 @@
 mi4toolcalling-mistral-small-3.2-24b:
   repo_id: XijieGong/MI4ToolCalling
   model: mistralai/Mistral-Small-3.2-24B-Instruct-2506
-  conversion_func: mi4toolcalling
+  conversion_func: sae_lens_transcoders
   config_overrides:
     model_type: mistral
     prepend_bos: true

@@ -2,7 +2,7 @@
 mi4toolcalling-qwen35-9b:
   repo_id: XijieGong/MI4ToolCalling
   model: Qwen/Qwen3.5-9B
-  conversion_func: mi4toolcalling
+  conversion_func: sae_lens_transcoders
   config_overrides:
     model_type: qwen3_5_text
     prepend_bos: false

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import sae_lens
@@ -24,8 +25,15 @@ from sae_lens.loading.pretrained_saes_directory import (
 
 from sae_lens_transcoders import transcoder
 from sae_lens_transcoders.analysis.hooks import LastListener
-from sae_lens_transcoders.formats import release
-from sae_lens_transcoders.formats.catalog import catalog
+from sae_lens_transcoders.formats import loading
+from sae_lens_transcoders.formats.catalog import (
+    OUR_LOADER,
+    USERS_FILES,
+    Released,
+    add_to_catalog,
+    catalog,
+    users_files,
+)
 from sae_lens_transcoders.formats.metadata import is_ours
 from sae_lens_transcoders.models.architectures import bridge_hooks
 from sae_lens_transcoders.models.sites import Site, model_type_of, site_of
@@ -35,7 +43,9 @@ from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 
 @functools.cache
 def attach() -> None:
-    _register_releases()
+    loaders.NAMED_PRETRAINED_SAE_LOADERS[OUR_LOADER] = loading.load_from_hub
+    loaders.NAMED_PRETRAINED_SAE_CONFIG_GETTERS[OUR_LOADER] = loading.config_from_hub
+    _list(catalog())
     for inference_class, config in transcoder.CLASSES.items():
         sae_lens.register_sae_class(config.architecture(), inference_class, config)
     for config in CONFIGS:
@@ -45,14 +55,28 @@ def attach() -> None:
     _wrap_add_sae(sae_lens.SAETransformerBridge)
     if "HookedSAETransformer" in sae_lens.__all__:
         _wrap_add_sae(sae_lens.HookedSAETransformer)
+    for file in users_files():
+        try:
+            register_releases(file)
+        except (OSError, ValueError) as error:  # which must not stop `import sae_lens`
+            print(f"{USERS_FILES}: {error}", file=sys.stderr)
 
 
-def _register_releases() -> None:
-    loaders.NAMED_PRETRAINED_SAE_LOADERS["mi4toolcalling"] = release.load_from_hub
-    loaders.NAMED_PRETRAINED_SAE_CONFIG_GETTERS["mi4toolcalling"] = release.config_from_hub
+def register_releases(file: str | Path) -> list[str]:
+    """Add the releases of a YAML file in SAELens's schema, and return their names.
+
+    `SAE.from_pretrained` and `load_transcoder` then know them. With `conversion_func:
+    sae_lens_transcoders`, a `path` may be in any format that `load_transcoder` reads.
+    """
+    entries = add_to_catalog(Path(file).expanduser(), taken=get_pretrained_saes_directory())
+    _list(entries)
+    return list(dict.fromkeys(entry.release for entry in entries))
+
+
+def _list(all_entries: list[Released]) -> None:
     with _without_garbage_collection():
         directory = get_pretrained_saes_directory()
-    for name, group in groupby(catalog(), key=lambda entry: entry.release):
+    for name, group in groupby(all_entries, key=lambda entry: entry.release):
         entries = list(group)
         directory[name] = PretrainedSAELookup(
             release=name,
@@ -63,7 +87,7 @@ def _register_releases() -> None:
             # SAELens's defaults, 1.0 and 0.0, would pass for measurements.
             expected_var_explained={e.id: e.variance_explained or math.nan for e in entries},
             expected_l0={e.id: e.l0 or math.nan for e in entries},
-            neuronpedia_id=dict.fromkeys(e.id for e in entries),
+            neuronpedia_id={e.id: e.neuronpedia for e in entries},
             norm_scaling_factor={},
             config_overrides=entries[0].config_overrides,
         )

@@ -114,7 +114,7 @@ CLASSES: dict[Any, Any] = {
     SignedTopKTranscoder: SignedTopKTranscoderConfig,
     SignedTopKSkipTranscoder: SignedTopKSkipTranscoderConfig,
 }
-_KNOWN_FORMULAS = {
+KNOWN_FORMULAS = {
     sae_lens.Transcoder,
     sae_lens.SkipTranscoder,
     sae_lens.TopKTranscoder,
@@ -128,7 +128,7 @@ _KNOWN_FORMULAS = {
 def activation_of(transcoder: sae_lens.Transcoder) -> TopK | Threshold | None:
     """The transcoder's activation function, or None if its formula has more to it than we know."""
     if (
-        type(transcoder) not in _KNOWN_FORMULAS
+        type(transcoder) not in KNOWN_FORMULAS
         or transcoder.cfg.normalize_activations != "none"
         or getattr(transcoder.cfg, "rescale_acts_by_decoder_norm", False)
     ):

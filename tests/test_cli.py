@@ -51,7 +51,7 @@ def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files
 
 def test_eval_puts_the_cards_figures_beside_a_released_id(run, files, monkeypatch):
     path = save_release("qwen35-9b/transcoder_layer26.pt", random_weights(), 26)
-    monkeypatch.setattr("sae_lens_transcoders.formats.loading.hf_hub_download", lambda *_: path)
+    monkeypatch.setattr("sae_lens_transcoders.formats.hub.hf_hub_download", lambda *_, **__: path)
     monkeypatch.setattr(tiny, "N_LAYERS", 27)
     model = tiny.save_model("llama", Path("deep"))
     with pytest.warns(UserWarning, match="a qwen3_5_text model"):

@@ -151,8 +151,8 @@ def test_a_model_of_another_family_is_pointed_out(llama):
 
 
 def test_an_unmapped_architecture_is_refused():
-    with pytest.raises(ValueError, match="'gemma2' models are not mapped"):
-        slt.splice(tiny.model("gemma2"), release_transcoder()[0])
+    with pytest.raises(ValueError, match="'olmo2' models are not mapped"):
+        slt.splice(tiny.model("olmo2"), release_transcoder()[0])
 
 
 def test_other_peoples_hooks_are_taken_at_their_word(model_folder):

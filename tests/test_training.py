@@ -243,7 +243,7 @@ def test_fine_tuning_starts_from_the_weights_and_improves_on_the_domain(
 def test_fine_tuning_a_released_id(settings_for, monkeypatch):
     weights = random_weights(d_sae=300)
     path = save_release("qwen35-4b/transcoder_layer28.pt", weights, 28, k=250)
-    monkeypatch.setattr("sae_lens_transcoders.formats.loading.hf_hub_download", lambda *_: path)
+    monkeypatch.setattr("sae_lens_transcoders.formats.hub.hf_hub_download", lambda *_, **__: path)
     monkeypatch.setattr(tiny, "N_LAYERS", 29)
     model = tiny.model("llama")
     model.tokenizer = tiny.tokenizer()

@@ -15,6 +15,9 @@ MLPS = {
     "qwen3": "model.layers.{}.mlp",
     "qwen3_5": "model.language_model.layers.{}.mlp",
     "qwen3_5_text": "model.layers.{}.mlp",
+    "gemma2": "model.layers.{}.mlp",
+    "gemma3_text": "model.layers.{}.mlp",
+    "gemma3": "model.language_model.layers.{}.mlp",
     "granite": "model.layers.{}.mlp",
     "granite4": "model.layers.{}.shared_mlp",
     "mistral3": "model.language_model.layers.{}.mlp",
@@ -54,7 +57,7 @@ def _untrained(name):
     granite = text | {"residual_multiplier": 0.22, "embedding_multiplier": 12.0}
     recurrent = text | {
         "head_dim": 32,
-        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+        "layer_types": ["linear_attention"] * (N_LAYERS - 1) + ["full_attention"],
         "linear_key_head_dim": 8,
         "linear_value_head_dim": 8,
         "linear_num_key_heads": 2,
@@ -79,6 +82,16 @@ def _untrained(name):
             return tf.Qwen3ForCausalLM(tf.Qwen3Config(**text, head_dim=8))
         case "gemma2":
             return tf.Gemma2ForCausalLM(tf.Gemma2Config(**text, head_dim=8))
+        case "gemma3_text":
+            return tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**text, head_dim=8))
+        case "gemma3":
+            eye |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+            config = tf.Gemma3Config(
+                text_config=text | {"head_dim": 8}, vision_config=eye, mm_tokens_per_image=4
+            )
+            return tf.Gemma3ForConditionalGeneration(config)
+        case "olmo2":
+            return tf.Olmo2ForCausalLM(tf.Olmo2Config(**text))
         case "qwen3_5_text":
             return tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**recurrent))
         case "qwen3_5":

@@ -13,10 +13,10 @@ import torch
 from sae_lens import Transcoder
 from torch import Tensor
 
-from sae_lens_transcoders.analysis.codes import decoder_rows, sparse_code
+from sae_lens_transcoders.analysis.codes import decoder_rows
 from sae_lens_transcoders.analysis.contrast import Observation
 from sae_lens_transcoders.analysis.vector import Vector
-from sae_lens_transcoders.transcoder import predict
+from sae_lens_transcoders.transcoder import run_in_chunks
 
 N_CHECKED = 5
 N_RANKED = 20
@@ -49,13 +49,15 @@ def split_write(
             [part.float() @ readout.to(part.device) for part in rows.split(8192)]
         ).cpu()
 
-    activations = sparse_code(transcoder, x).float().sum(0).to_dense().cpu() / len(x)
+    outputs, codes = zip(*run_in_chunks(transcoder, x), strict=True)
+    sums = [code.to_sparse().float().sum(0).to_dense().cpu() for code in codes]
+    activations = torch.stack(sums).sum(0) / len(x)
     beta = along(decoder_rows(transcoder, slice(None)))
     total, bias = float(along(y).mean()), float(along(transcoder.b_dec[None]))
     skip = 0.0
     if hasattr(transcoder, "W_skip"):
         skip = float(along(x.to(transcoder.W_skip) @ transcoder.W_skip.T).mean())
-    error = total - float(along(predict(transcoder, x)).mean())
+    error = total - float(along(torch.cat(outputs)).mean())
     return Write(total, activations * beta, bias, skip, error, activations, beta)
 
 
@@ -110,8 +112,9 @@ class Attribution:
         self.ranked = sorted(strongest, key=lambda feature: -abs(feature.kappa))[:N_RANKED]
         self.checked = self.ranked[:N_CHECKED]
         self.controls: dict[Feature, Feature] = {}
+        activity = {layer: self._activity(layer) for layer in {f.layer for f in self.checked}}
         for feature in self.checked:
-            self._add_control_for(feature)
+            self._add_control_for(feature, activity[feature.layer])
 
     def _kappa(self, layer: int) -> Tensor:
         clean, corrupt = self._writes[layer]
@@ -144,11 +147,13 @@ class Attribution:
         return Feature(layer, number, clean, corrupt, delta, beta, delta * beta, role)
 
     @torch.no_grad()
-    def _add_control_for(self, feature: Feature) -> None:
+    def _activity(self, layer: int) -> Tensor:
+        norms = decoder_rows(self.transcoders[layer], slice(None)).norm(dim=1).float().cpu()
+        return sum(write.activations.abs() for write in self._writes[layer]) * norms
+
+    def _add_control_for(self, feature: Feature, activity: Tensor) -> None:
         """The unranked feature of its layer that writes the nearest amount, in any direction."""
         layer = feature.layer
-        norms = decoder_rows(self.transcoders[layer], slice(None)).norm(dim=1).float().cpu()
-        activity = sum(write.activations.abs() for write in self._writes[layer]) * norms
         distance = (activity.log() - activity[feature.feature].log()).abs()
         taken = (*self.ranked, *self.controls.values())
         distance[[other.feature for other in taken if other.layer == layer]] = torch.inf

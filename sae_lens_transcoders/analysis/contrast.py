@@ -21,6 +21,7 @@ from sae_lens_transcoders.models.prefix import PrefixRunner, Trace, Variant
 from sae_lens_transcoders.models.running import max_positions, without_dropout
 from sae_lens_transcoders.models.sites import (
     Model,
+    Site,
     blocks_of,
     mlp_site,
     name_of,
@@ -77,10 +78,19 @@ class Observation:
 
 
 class Contrast:
-    """A model, some pairs, and the token that tells their two sides apart."""
+    """A model, some pairs, and the token that tells their two sides apart.
+
+    Its observations hold scores (pairs,), and activations (pairs, layers, d_model). Their x is the
+    MLP's input, or in the layer of one of `sites`, wherever that reads it.
+    """
 
     def __init__(
-        self, model: Model, pairs: Sequence[Pair], token: str | int, progress: bool = False
+        self,
+        model: Model,
+        pairs: Sequence[Pair],
+        token: str | int,
+        progress: bool = False,
+        sites: Sequence[Site] = (),
     ) -> None:
         if (plain := underlying_model(model)) is None:
             raise ValueError(
@@ -94,7 +104,7 @@ class Contrast:
         self.training, self.held_out = split(pairs, max_positions(model))
         with without_dropout(plain):
             self._runner = PrefixRunner(
-                plain, [p for pair in pairs for p in (pair.clean, pair.corrupt)]
+                plain, [p for pair in pairs for p in (pair.clean, pair.corrupt)], sites
             )
 
     @property

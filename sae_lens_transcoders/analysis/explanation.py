@@ -22,7 +22,14 @@ from sae_lens_transcoders.analysis.vector import Vector
 from sae_lens_transcoders.data.pairs import Pair, read_pairs
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site, name_of, site_of
+from sae_lens_transcoders.models.sites import (
+    Model,
+    Site,
+    block_input_hook,
+    name_of,
+    site_of,
+    write_site,
+)
 
 N_CONTEXT_PAIRS = 4
 FEW_PAIRS = 5
@@ -91,10 +98,10 @@ def explain(
     if layer is not None:
         block_input_hook(model, layer := operator.index(layer))
     if data is not None and not isinstance(data, Iterator):
-        next(iter(Source(data)), None)  # a wrong path should not wait for the end
+        Source(data).try_reading()
     layers = by_layer(model, transcoders)
-    _require_mlp_sites(model, layers)
-    contrast = Contrast(model, pairs, token, progress)
+    sites = [_writing_site(model, transcoder) for transcoder in layers.values()]
+    contrast = Contrast(model, pairs, token, progress, sites)
 
     training = causal.usable(contrast.observe(), screen, "training")
     sweep = causal.patching_sweep(training)
@@ -155,14 +162,14 @@ def explain(
     return replace(result, profiles=profiles, circuit=circuit)
 
 
-def _require_mlp_sites(model: Model, layers: dict[int, Transcoder]) -> None:
-    for layer, transcoder in layers.items():
-        if site_of(model, transcoder) != mlp_site(model, layer):
-            metadata = transcoder.cfg.metadata
-            raise ValueError(
-                "explain needs transcoders from an MLP's input to its raw output, not from "
-                f"{metadata.hook_name} to {metadata.hook_name_out}."
-            )
+def _writing_site(model: Model, transcoder: Transcoder) -> Site:
+    site = site_of(model, transcoder)
+    if site.y_hook != (wanted := write_site(model, site.layer).y_hook):
+        raise ValueError(
+            f"explain needs transcoders whose output is {wanted}, which joins the residual stream, "
+            f"not {transcoder.cfg.metadata.hook_name_out}."
+        )
+    return site
 
 
 def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:

@@ -109,6 +109,7 @@ def by_layer(model: Model, transcoders: Transcoder | Iterable[Transcoder]) -> di
             raise ValueError(
                 f"{transcoders!r:.60} is not loaded transcoders: see `load_transcoder`."
             )
-        if found.setdefault(site_of(model, transcoder).layer, transcoder) is not transcoder:
-            raise ValueError(f"Two transcoders are for layer {site_of(model, transcoder).layer}.")
+        layer = site_of(model, transcoder).layer
+        if found.setdefault(layer, transcoder) is not transcoder:
+            raise ValueError(f"Two transcoders are for layer {layer}.")
     return dict(sorted(found.items()))

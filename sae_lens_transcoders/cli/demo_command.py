@@ -17,8 +17,7 @@ import sae_lens_transcoders as slt
 from sae_lens_transcoders.analysis.causal import usable
 from sae_lens_transcoders.analysis.contrast import token_id
 from sae_lens_transcoders.cli.tables import print_evaluations, print_explanation, print_table
-from sae_lens_transcoders.data import demo_prompts
-from sae_lens_transcoders.data.python_docs import docstrings
+from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.files import free_name
 from sae_lens_transcoders.models.loading import load_tokenizer, usable_device
 from sae_lens_transcoders.models.precision import use_fast_products
@@ -31,10 +30,8 @@ def run(args: Namespace) -> None:
     model = slt.load_model(args.model, device, model_class_name="AutoModelForCausalLM")
     use_fast_products(model)
     model.tokenizer = load_tokenizer(args.model)
-    verbs = demo_prompts.CLEAN_VERBS, demo_prompts.CORRUPT_VERBS
-    pairs = slt.build_pairs(
-        model.tokenizer, demo_prompts.probe_requests(), *verbs, demo_prompts.TOOLS
-    )
+    verbs = samples.CLEAN_VERBS, samples.CORRUPT_VERBS
+    pairs = slt.build_pairs(model.tokenizer, samples.probe_requests(), *verbs, samples.TOOLS)
     token, screen = token_id(model.tokenizer, args.token), not args.no_screen
 
     print("\n1. One verb decides whether the model calls its tool")
@@ -47,7 +44,7 @@ def run(args: Namespace) -> None:
 
     layers = list(range(max(0, layer - 2), layer))
     print(f"\n3. Training transcoders for layers {layers}, on docstrings and tool conversations")
-    texts = docstrings()
+    texts = samples.docstrings()
     _train(args, model, layers, texts[_HELD_OUT_TEXTS:], folder)
 
     print("\n4. Loading them back through SAELens, and splicing them in on held-out docstrings")
@@ -80,7 +77,7 @@ def _show_pair(model: Any, pair: Any, token: int) -> None:
 def _train(args: Namespace, model: Any, layers: list[int], texts: list[str], folder: Path) -> None:
     conversations = folder / "conversations.json"
     folder.mkdir(parents=True)
-    conversations.write_text(json.dumps(demo_prompts.training_conversations()))
+    conversations.write_text(json.dumps(samples.training_conversations()))
     sae = slt.TopKTrainingTranscoderConfig(
         d_sae=4096,
         k=32,

@@ -4,6 +4,7 @@ from typing import Any
 from sae_lens_transcoders.analysis.evaluation import evaluate
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_evaluations, print_json
+from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.formats.catalog import released_as
 from sae_lens_transcoders.formats.loading import load_transcoder
 from sae_lens_transcoders.models.loading import usable_device
@@ -17,7 +18,7 @@ def run(args: Namespace) -> None:
     if not (sources := args.data or (card and [transcoder.cfg.metadata.dataset_path])):
         raise ValueError("Pass --data, with a file or a hub data set.")
     for source in sources:
-        options.try_reading(source)
+        Source(source).try_reading()
     model = options.model(args, [transcoder])
     results = [
         evaluate(
@@ -38,7 +39,7 @@ def run(args: Namespace) -> None:
 
 
 def _card(metadata: Any) -> dict[str, Any] | None:
-    if not metadata.release or not (entry := released_as(f"{metadata.release}/{metadata.sae_id}")):
+    if not (entry := released_as(metadata.release, metadata.sae_id)) or not metadata.dataset_path:
         return None
     return {
         "data": f"the card, on {metadata.dataset_path}",

@@ -7,7 +7,7 @@ from sae_lens_transcoders.analysis.contrast import token_id
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_explanation
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
-from sae_lens_transcoders.data.rows import parse_json
+from sae_lens_transcoders.data.rows import Source, parse_json
 from sae_lens_transcoders.models.loading import load_tokenizer
 from sae_lens_transcoders.report.pages import explain, require_unused
 
@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     tokenizer = load_tokenizer(options.model_name(args, transcoders))
     pairs, token = _pairs(args, tokenizer), token_id(tokenizer, args.token)
     if args.data:
-        options.try_reading(args.data)
+        Source(args.data).try_reading()
     result = explain(
         options.model(args, transcoders, exact=True),
         pairs,

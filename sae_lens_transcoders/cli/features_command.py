@@ -6,13 +6,14 @@ from sae_lens import Transcoder
 
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_table
+from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.formats.loading import layer_of
 from sae_lens_transcoders.report.pages import profile_features, require_unused
 
 
 def run(args: Namespace) -> None:
     require_unused(args.out)
-    options.try_reading(args.data)
+    Source(args.data).try_reading()
     transcoders = options.transcoders(args, args.transcoders)
     features = _by_layer(args.features, transcoders)
     result = profile_features(

@@ -2,10 +2,12 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
-_TRANSCODER = "a .pt file, an SAELens folder, or RELEASE/ID"
+_TRANSCODER = "a file or folder in any format, RELEASE/ID, or ORG/REPO[/PATH] on the hub"
 _TRANSCODERS = f"each {_TRANSCODER}; or a folder of several, or a whole RELEASE"
 
 
@@ -16,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.flags = args_left
     elif args_left:
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         import_module(f"sae_lens_transcoders.cli.{args.command}_command").run(args)
     except (ValueError, OSError, FloatingPointError, ImportError, argparse.ArgumentError) as error:
@@ -26,15 +29,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """In one line, like every other mistake."""
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="sae-lens-transcoders", description="MLP transcoders for SAELens."
-    )
+    parser = _Parser(prog="sae-lens-transcoders", description="MLP transcoders for SAELens.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, summary in [
         ("demo", _demo, "find out why a small model calls a tool, from start to finish"),
         ("list", _json, "show the released transcoders"),
         ("inspect", _inspect, "describe a transcoder, or a folder of them"),
+        ("convert", _convert, "write transcoders in another format"),
         ("eval", _eval, "measure a transcoder on one or more corpora"),
         ("explain", _explain, "find the vector and the features behind a contrast of prompts"),
         ("features", _features, "show where features fire, and which tokens they promote"),
@@ -60,10 +68,22 @@ def _demo(command: argparse.ArgumentParser) -> None:
 
 
 def _inspect(command: argparse.ArgumentParser) -> None:
+    _source(command)
+    _json(command)
+
+
+def _convert(command: argparse.ArgumentParser) -> None:
+    _source(command)
+    command.add_argument("destination", help="a new folder, or for release also a .pt file")
+    formats = ("sae_lens", "release", "sparsify", "circuit_tracer")
+    command.add_argument("--to", required=True, choices=formats)
+    command.add_argument("--model", help="for a source that does not name its model")
+
+
+def _source(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoder", help=_TRANSCODER)
     command.add_argument("--layer", type=int, help="picks one from a folder or a release")
     command.add_argument("--k", type=int, help="for a .pt file that does not say; 0 for ReLU")
-    _json(command)
 
 
 def _eval(command: argparse.ArgumentParser) -> None:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from sae_lens import Transcoder
 
-from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
-from sae_lens_transcoders.models.loading import ModelClass, load_to_measure, usable_device
+from sae_lens_transcoders.models.loading import ModelClass, hub_name, load_to_measure, usable_device
 from sae_lens_transcoders.models.sites import Model
 
 HUB_TOKENS = 100_000
@@ -24,18 +23,13 @@ def model_name(args: Namespace, loaded: Sequence[Transcoder]) -> str:
     names = (args.model, *(transcoder.cfg.metadata.model_name for transcoder in loaded))
     if not (name := next(filter(None, names), None)):
         raise ValueError("No transcoder names its model: pass --model.")
-    return name
+    return hub_name(name)
 
 
 def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) -> Model:
     """The plain model is the faster one, but only the bridge has other people's hooks."""
     kind: ModelClass = "AutoModelForCausalLM" if all(map(is_ours, loaded)) else "TransformerBridge"
     return load_to_measure(model_name(args, loaded), args.device, args.model_dtype, kind, exact)
-
-
-def try_reading(source: str) -> None:
-    """A wrong path should not have to wait for the model to load."""
-    next(iter(Source(source)), None)
 
 
 def max_tokens(args: Namespace, source: str) -> int | None:

@@ -1,15 +1,14 @@
 import json
 import os
-import re
 import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from sae_lens.training._interruption import InterruptedException
 
 from sae_lens_transcoders.cli.tables import print_json, print_memory
+from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import shipped
 from sae_lens_transcoders.plugin import parse_training_flags
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
@@ -82,29 +81,8 @@ def _config_file(name: str) -> Path:
     return recipes[name]
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads 5e-4 and 1e6 as the numbers that people mean."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"{repeated[0]} is given twice")
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"\d+\.?\d*[eE][-+]?\d+$"), None
-)
-
-
 def _read(file: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.load(file.read_bytes(), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{file} is not valid YAML: {error}") from None
-    if not isinstance(settings, dict):
-        raise ValueError(f"{file} must map the names of flags to their values.")
-    return {str(name).lower(): value for name, value in settings.items()}
+    return {str(name).lower(): value for name, value in read_config(file).items()}
 
 
 def _flag(name: str, value: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Rows of a corpus, streamed through `datasets`, each with the place that an error should name."""
+"""Rows of a corpus, streamed, each with the place that an error should name."""
 
 import glob
 import json
@@ -13,6 +13,8 @@ import datasets
 from pyarrow import ArrowException
 
 MAX_ROW_CHARACTERS = 10_000_000
+MAX_LINE_CHARACTERS = 7 * MAX_ROW_CHARACTERS
+"""JSON may spell a character with six."""
 MAX_JSON_BYTES = 256 * 2**20
 """A .json file has to be parsed whole."""
 
@@ -76,6 +78,10 @@ class Source:
             datasets.load_dataset(name, self.subset, split=self.split, streaming=self.streaming)
         )
 
+    def try_reading(self) -> None:
+        """So that a wrong path does not have to wait for a model."""
+        next(iter(self), None)
+
     def _table_rows(self, table: Any) -> Generator[Row]:
         if isinstance(table, _SPLITS):
             table = table[self.split]
@@ -87,7 +93,7 @@ class Source:
         try:
             match path.suffix.lower():
                 case ".parquet":
-                    yield from self._table_rows(_stream("parquet", path))
+                    yield from self._table_rows(_parquet_rows(path))
                 case ".txt":
                     yield from (Row.of(place, line) for place, line in _lines(path))
                 case ".jsonl" | ".ndjson":
@@ -115,21 +121,25 @@ def _names_a_file(item: Any) -> bool:
     return isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113
 
 
-def _stream(builder: str, path: Path, **options: Any) -> Iterable[Any]:
+def _parquet_rows(path: Path) -> Iterable[Any]:
     if not path.stat().st_size:
         return []
     files = glob.escape(str(path.absolute()))
-    return datasets.load_dataset(
-        builder, data_files=files, split="train", streaming=True, **options
-    )
+    return datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    # JSON Lines are read as text too. The JSON builder merges the schemas of all rows, which adds
-    # and reorders keys in tool definitions, and so changes what a chat template renders.
-    for number, row in enumerate(_stream("text", path, encoding="utf-8-sig", chunksize=2**20), 1):
-        if row["text"].strip():
-            yield f"{path}, line {number}", row["text"]
+    # Not through `datasets`. Its text builder reads a line of any length, and its JSON builder
+    # merges the schemas of all rows, which changes the tools that a chat template renders.
+    with path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise ValueError(
+                    f"{path}, line {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters "
+                    "in a row: split it."
+                )
+            if line.strip():
+                yield f"{path}, line {number}", line.removesuffix("\n")
 
 
 def _json_values(path: Path) -> Iterator[Any]:

@@ -1,65 +1,112 @@
-"""The released transcoders, read from `pretrained_yaml/`."""
+"""The released transcoders: ours from `pretrained_yaml/`, and any that the user registers."""
 
-from dataclasses import dataclass
-from difflib import get_close_matches
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import shipped
-from sae_lens_transcoders.models.architectures import layer_named, site_id
+from sae_lens_transcoders.models.architectures import layer_named
+
+OUR_LOADER = "sae_lens_transcoders"
+"""The `conversion_func` that reads every format of ours."""
+USERS_FILES = "SAE_LENS_TRANSCODERS_RELEASES"
+
+_registered: dict[Path, list["Released"]] = {}
 
 
 @dataclass(frozen=True)
 class Released:
+    """A release's fields and one of its `saes`, in SAELens's schema."""
+
     release: str
     id: str
     repo_id: str
     path: str
     model: str
-    conversion_func: str
-    config_overrides: dict[str, Any]
-    k: int
-    """0 for ReLU. A file's own `args` outrank it."""
+    conversion_func: str | None = None
+    config_overrides: dict[str, Any] = field(default_factory=dict)
+    k: int | None = None
+    """For a `.pt` file without `args`; 0 for ReLU."""
     variance_explained: float | None = None
     """The card's figure, which centres y on one scalar mean."""
     l0: float | None = None
+    neuronpedia: str | None = None
+
+    def __post_init__(self) -> None:
+        kinds = dict.fromkeys(("release", "id", "repo_id", "path", "model"), str) | {
+            "conversion_func": str | None,
+            "config_overrides": dict,
+            "k": int | None,
+            "variance_explained": int | float | None,
+            "l0": int | float | None,
+        }
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+                raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
 
     @property
     def layer(self) -> int | None:
         return layer_named(self.id)
 
+    @property
+    def metadata(self) -> dict[str, Any]:
+        own = {"model_name": self.model, "release": self.release, "sae_id": self.id}
+        return self.config_overrides | own
+
+
+def catalog() -> list[Released]:
+    return [*_ours(), *(entry for entries in _registered.values() for entry in entries)]
+
 
 @cache
-def catalog() -> tuple[Released, ...]:
+def _ours() -> list[Released]:
+    files = sorted(shipped("pretrained_yaml").glob("*.yaml"))
+    return [entry for file in files for entry in read_releases(file)]
+
+
+def read_releases(file: Path) -> list[Released]:
     entries = []
-    for file in sorted(shipped("pretrained_yaml").glob("*.yaml")):
-        for name, release in yaml.safe_load(file.read_bytes()).items():
-            saes = release.pop("saes")
-            entries += [Released(release=name, **release, **sae) for sae in saes]
-    return tuple(entries)
+    for name, release in read_config(file).items():
+        try:
+            shared = {
+                k: v for k, v in release.items() if k not in ("saes", "links") and v is not None
+            }
+            entries += [Released(release=name, **shared, **sae) for sae in release["saes"]]
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(
+                f"{name} in {file} needs a repo_id, a model and saes, each with an id and a path "
+                f"({str(error).removeprefix('Released.__init__() ')})."
+            ) from None
+    if len({(entry.release, entry.id) for entry in entries}) < len(entries):
+        raise ValueError(f"{file} has one id twice in a release.")
+    return entries
+
+
+def add_to_catalog(file: Path, taken: Iterable[str] = ()) -> list[Released]:
+    """Adding a file again replaces what it gave before."""
+    file, entries = file.resolve(), read_releases(file)
+    own = {entry.release for entry in _registered.get(file, ())}
+    others = {*taken, *(entry.release for entry in catalog())} - own
+    if clashes := others & {entry.release for entry in entries}:
+        raise ValueError(f"{file} has a release {min(clashes)}, and that name is taken.")
+    _registered[file] = entries
+    return entries
+
+
+def users_files() -> list[Path]:
+    names = os.environ.get(USERS_FILES, "").split(os.pathsep)
+    return [Path(name).expanduser() for name in names if name]
 
 
 def released_at(path: Path) -> Released | None:
-    """The entry whose folder and file name the path ends in."""
+    """The entry of ours whose folder and file name the path ends in."""
     tail = "/".join(path.absolute().parts[-2:]).lower()
-    return next((entry for entry in catalog() if entry.path == tail), None)
+    return next((entry for entry in _ours() if entry.path == tail), None)
 
 
-def released_as(name: str, layer: int | None = None) -> Released | None:
-    """The entry for `RELEASE/ID`, or for `RELEASE` and a layer. None if it is no release's name."""
-    release, _, sae_id = name.replace(":", "/").partition("/")
-    entries = {entry.id: entry for entry in catalog() if entry.release == release}
-    if not entries:
-        return None
-    sae_id = sae_id or ("" if layer is None else site_id(layer))
-    if sae_id not in entries:
-        raise ValueError(f"{release} has no id {sae_id!r}. Its ids are {', '.join(entries)}.")
-    return entries[sae_id]
-
-
-def nearest_release(name: str) -> str | None:
-    names = [f"{entry.release}/{entry.id}" for entry in catalog()]
-    return next(iter(get_close_matches(name, names, n=1)), None)
+def released_as(release: str | None, sae_id: str | None) -> Released | None:
+    return next((e for e in catalog() if (e.release, e.id) == (release, sae_id)), None)

@@ -3,55 +3,39 @@
 from pathlib import Path
 from typing import Any
 
-from sae_lens import Transcoder
 from sae_lens.util import dtype_to_str
 
-from sae_lens_transcoders.formats.loading import (
-    layer_of,
-    load_transcoder,
-    locate,
-    transcoders_in,
-)
-from sae_lens_transcoders.formats.release import ReleaseFile
+from sae_lens_transcoders.formats.loading import read
+from sae_lens_transcoders.formats.locating import OnDisk, Place, locate
+from sae_lens_transcoders.formats.release import top_level_keys
+from sae_lens_transcoders.formats.stored import Stored
 
 
-def describe(source: str, layer: int | None = None, k: int | None = None) -> list[dict[str, Any]]:
+def describe(
+    source: str | Path, layer: int | None = None, k: int | None = None
+) -> list[dict[str, Any]]:
     """One description for each transcoder that `source` holds."""
-    several = transcoders_in(Path(source)) if layer is None and Path(source).is_dir() else {}
-    return [
-        _of_folder(path, load_transcoder(path, layer=layer))
-        if path.is_dir()
-        else _of_file(ReleaseFile(path, layer, k))
-        for path in list(several.values()) or [locate(source, layer)]
-    ]
+    return [_of(place, read(place, layer, k)) for place in locate(source, layer, several=True)]
 
 
-def _of_file(file: ReleaseFile) -> dict[str, Any]:
-    top_k = f"{'signed ' if file.signed else ''}TopK-{file.k}"
-    return {
-        "path": str(file.path),
-        "format": "release",
-        "model": file.released and file.released.model,
-        "layer": file.layer,
-        "activation": top_k if file.k else "ReLU",
-        "d_in": file.d_model,
-        "d_sae": file.d_sae,
-        "tensors": {n: f"{t.shape} {dtype_to_str(t.dtype)}" for n, t in file.tensors.items()},
-        "top_level_keys": file.keys,
+def _of(place: Place, stored: Stored) -> dict[str, Any]:
+    kind, metadata = place.format if isinstance(place, OnDisk) else "sae_lens", stored.metadata
+    tensors = stored.tensors | ({"W_enc": stored.tensors["W_enc"].T} if kind == "sae_lens" else {})
+    description = {
+        "path": str(place),
+        "format": kind,
+        "model": metadata.get("model_name"),
+        "layer": stored.layer,
+        "architecture": stored.config()["architecture"],
+        "activation": stored.activation,
+        "k": stored.k or None,
+        "d_in": stored.d_model,
+        "d_sae": stored.d_sae,
+        "tensors": {
+            name: f"{tuple(t.shape)} {dtype_to_str(t.dtype)}" for name, t in tensors.items()
+        },
+        "hooks": {"x": metadata.get("hook_name"), "y": metadata.get("hook_name_out")},
     }
-
-
-def _of_folder(path: Path, transcoder: Transcoder) -> dict[str, Any]:
-    cfg, weights = transcoder.cfg, transcoder.state_dict().items()
-    return {
-        "path": str(path),
-        "format": "sae_lens",
-        "model": cfg.metadata.model_name,
-        "layer": layer_of(transcoder),
-        "architecture": cfg.architecture(),
-        "k": getattr(cfg, "k", None),
-        "d_in": cfg.d_in,
-        "d_sae": cfg.d_sae,
-        "tensors": {name: f"{tuple(t.shape)} {dtype_to_str(t.dtype)}" for name, t in weights},
-        "hooks": {"x": cfg.metadata.hook_name, "y": cfg.metadata.hook_name_out},
-    }
+    if isinstance(place, OnDisk) and kind == "release":
+        description["top_level_keys"] = top_level_keys(place.path)
+    return description

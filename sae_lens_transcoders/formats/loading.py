@@ -1,22 +1,20 @@
-"""Load a transcoder from whatever names it: a file, a folder or a released id."""
+"""Load a transcoder in any format, from whatever names it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
 from sae_lens import SAE, Transcoder
-from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
-from sae_lens.registry import SAE_CLASS_REGISTRY
 from sae_lens.util import dtype_to_str, extract_layer_from_tlens_hook_name, str_to_dtype
-from safetensors import SafetensorError
+from torch import Tensor
 
-from sae_lens_transcoders import autoload
-from sae_lens_transcoders.formats.catalog import catalog, nearest_release, released_as
-from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION
-from sae_lens_transcoders.formats.release import ReleaseFile, layer_in_name
-from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
+from sae_lens_transcoders.formats.catalog import catalog
+from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate, of_entry
+from sae_lens_transcoders.formats.stored import Stored, assemble
 
 
 def load_transcoder(
@@ -27,87 +25,113 @@ def load_transcoder(
     layer: int | None = None,
     k: int | None = None,
 ) -> Transcoder:
-    """Load a transcoder.
+    """Load a transcoder, which maps (..., d_in) to (..., d_out) through (..., d_sae) features.
 
     Args:
-        source: A release `.pt` file, an SAELens folder (a training run's output or a checkpoint),
-            a folder of either, or a released id such as "mi4toolcalling-qwen35-9b/blocks.26.mlp".
+        source: An SAELens folder (such as a run's output or a checkpoint), a release `.pt` file,
+            a sparsify checkpoint, a circuit-tracer set or a folder of several, on disk or on the
+            hub as "ORG/REPO[/PATH][@REVISION]"; or a released id, SAELens's own included, such as
+            "mi4toolcalling-qwen35-9b/blocks.26.mlp".
         device: Where the weights go.
-        dtype: By default float32 for a release file, as in `SAE.from_pretrained`, and the saved
-            dtype for an SAELens folder.
+        dtype: By default the saved one for an SAELens folder, and otherwise float32.
         layer: Picks one of several, or names the layer of a file that does not say.
         k: The activation of a release file that does not say: TopK's k, or 0 for ReLU.
     """
-    path = locate(source, layer)
     dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
-    if path.is_dir():
-        return _load_folder(path, str(device), dtype, layer)
-    file = ReleaseFile(path, layer, k)
-    config = file.config({"device": str(device), "dtype": dtype or "float32"})
-    return assemble(config, file.weights(config["device"], config["dtype"]))
+    (place,) = locate(source, layer)
+    return _load(place, str(device), dtype, layer, k)
 
 
 def load_transcoders(source: str | Path, device: str | torch.device = "cpu") -> list[Transcoder]:
-    """All that a folder or a release holds, by layer, or else the one that `source` names."""
-    path = Path(source).expanduser()
-    several = list(transcoders_in(path).values()) if path.is_dir() else []
-    ids = [f"{entry.release}/{entry.id}" for entry in catalog() if entry.release == str(source)]
-    sources: Sequence[str | Path] = several or ids or [source]
-    return [load_transcoder(one, device) for one in sources]
+    """All that a source holds, by layer. The arguments are as for `load_transcoder`."""
+    return [_load(place, str(device)) for place in locate(source, several=True)]
 
 
-def assemble(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> Transcoder:
-    """A transcoder that owns these very tensors, put together as SAELens's loaders do it."""
-    if config["architecture"] not in SAE_CLASS_REGISTRY:
-        raise ValueError(f"This transcoder needs the plugin. Is {autoload.DISABLE} set?")
-    return SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
+def _load(
+    place: Place,
+    device: str,
+    dtype: str | None = None,
+    layer: int | None = None,
+    k: int | None = None,
+) -> Transcoder:
+    if isinstance(place, OnDisk) and place.format != "sae_lens":
+        return assemble(*read(place, layer, k).for_loading(device, dtype))
+    with _naming(place):
+        if isinstance(place, Listed):
+            transcoder = SAE.from_pretrained(*place, device, dtype or "float32")
+            if not isinstance(transcoder, Transcoder):
+                raise ValueError(f"it is a {type(transcoder).__name__}, which is not a transcoder")
+        else:
+            transcoder = sae_lens_folder.load(place.path, device, dtype)
+        _require_as_asked(layer_of(transcoder), layer, getattr(transcoder.cfg, "k", 0), k)
+    return transcoder
 
 
-def locate(source: str | Path, layer: int | None = None) -> Path:
-    """The one release file or SAELens folder that `source` means, downloaded if need be."""
-    path = Path(source).expanduser()
-    if not path.exists():
-        if entry := released_as(str(source), layer):
-            try:
-                return Path(hf_hub_download(entry.repo_id, entry.path))
-            except OSError as error:
-                raise OSError(f"Cannot get {entry.path} from {entry.repo_id}: {error}") from error
-        hint = f" Did you mean {near}?" if (near := nearest_release(str(source))) else ""
-        raise FileNotFoundError(f"{source} is not a file, a folder or a released id.{hint}")
-    if path.is_file():
-        return path.parent if path.name in (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME) else path
-    if (path / SAE_CFG_FILENAME).exists():
-        return path
-    found = transcoders_in(path)
-    if not found:
-        raise ValueError(f"{path} holds no {SAE_CFG_FILENAME} and no transcoder_layer<N>.pt.")
-    if layer is None and len(found) == 1:
-        return next(iter(found.values()))
-    if layer not in found:
-        wanted = "pass `layer` to pick one" if layer is None else f"it has no layer {layer}"
-        raise ValueError(f"{path} holds layers {sorted(found)}: {wanted}.")
-    return found[layer]
+def read(place: Place, layer: int | None = None, k: int | None = None) -> Stored:
+    """Checked and described, with none of its weights read yet unless only SAELens can."""
+    if isinstance(place, Listed):
+        return Stored.of(_load(place, "cpu", None, layer, k))
+    entry = place.entry
+    with _naming(place):
+        match place.format:
+            case "release":
+                stored = release.read(place.path, entry, layer, k)
+            case "sparsify":
+                stored = sparsify.read(place.path, layer if entry is None else entry.layer)
+            case "circuit_tracer":
+                stored = circuit_tracer.read(place.path)
+            case _:
+                stored = sae_lens_folder.read(place.path)
+        _require_as_asked(stored.layer, layer, stored.k, k)
+    return stored if entry is None else replace(stored, metadata=stored.metadata | entry.metadata)
 
 
-def transcoders_in(folder: Path) -> dict[int, Path]:
-    """The release files and the `blocks.N.mlp` folders in a folder, by layer."""
-    layers = {e: layer_named(e.name) if e.is_dir() else layer_in_name(e) for e in folder.iterdir()}
-    return dict(sorted((layer, entry) for entry, layer in layers.items() if layer is not None))
+def load_from_hub(
+    repo_id: str,
+    folder_name: str,
+    device: str = "cpu",
+    force_download: bool = False,
+    cfg_overrides: dict[str, Any] | None = None,
+) -> tuple[dict[str, Any], dict[str, Tensor], None]:
+    """SAELens's `PretrainedSaeHuggingfaceLoader`, for the catalogue's entries in any format."""
+    overrides = {"device": device, **(cfg_overrides or {})}
+    entry = next(e for e in reversed(catalog()) if (e.repo_id, e.path) == (repo_id, folder_name))
+    stored = read(of_entry(entry, force_download))
+    placing = overrides.pop("device") or "cpu", overrides.pop("dtype", None)
+    return *replace(stored, metadata=stored.metadata | overrides).for_loading(*placing), None
+
+
+def config_from_hub(
+    repo_id: str,
+    folder_name: str,
+    device: str | None = None,
+    force_download: bool = False,
+    cfg_overrides: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """SAELens's config getter. Only the file itself knows its width."""
+    overrides = {"device": device, **(cfg_overrides or {})}
+    config = load_from_hub(
+        repo_id, folder_name, "meta", force_download, overrides | {"device": "meta"}
+    )[0]
+    return config | {"device": overrides["device"] or "cpu"}
 
 
 def layer_of(transcoder: Transcoder) -> int | None:
     return extract_layer_from_tlens_hook_name(transcoder.cfg.metadata.hook_name or "")
 
 
-def _load_folder(path: Path, device: str, dtype: str | None, layer: int | None) -> Transcoder:
+def _require_as_asked(
+    layer: int | None, asked_layer: int | None, k: int, asked_k: int | None
+) -> None:
+    if asked_layer not in (None, layer):
+        raise ValueError(f"it is for layer {layer}, but the call asks for {asked_layer}")
+    if asked_k not in (None, k):
+        raise ValueError(f"it has k = {k}, but the call asks for {asked_k}")
+
+
+@contextmanager
+def _naming(place: Place) -> Iterator[None]:
     try:
-        sae = SAE.load_from_disk(path, device, dtype)
-    except (KeyError, RuntimeError, SafetensorError, TypeError, ValueError) as error:
-        raise ValueError(f"Cannot load {path}: {type(error).__name__}: {error}") from error
-    if not isinstance(sae, Transcoder):
-        raise ValueError(f"{path} holds a {type(sae).__name__}, which is not a transcoder.")
-    if (version := sae.cfg.metadata.get(FORMAT_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
-        raise ValueError(f"{path} has format {version}: upgrade sae_lens_transcoders to read it.")
-    if layer is not None and layer_of(sae) != layer:
-        raise ValueError(f"{path} is for layer {layer_of(sae)}, but the call asks for {layer}.")
-    return sae
+        yield
+    except (RecursionError, ValueError) as error:
+        raise ValueError(f"Cannot load {place}: {str(error).rstrip('.')}.") from None

@@ -2,20 +2,16 @@
 
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from sae_lens import Transcoder
-from sae_lens.util import str_to_dtype
-from torch import Tensor
 
 from sae_lens_transcoders.files import staged_file
-from sae_lens_transcoders.formats.catalog import released_at
-from sae_lens_transcoders.formats.metadata import config_dict, site_metadata
+from sae_lens_transcoders.formats.catalog import Released
+from sae_lens_transcoders.formats.metadata import site_metadata
+from sae_lens_transcoders.formats.stored import NOTE, TENSORS, Stored, compact, read_note
 from sae_lens_transcoders.formats.torch_archive import (
     Inert,
     StoredTensor,
@@ -23,115 +19,72 @@ from sae_lens_transcoders.formats.torch_archive import (
     as_plain,
     as_tensor,
 )
-from sae_lens_transcoders.models.architectures import layer_named
-from sae_lens_transcoders.ops.select import TopK
-from sae_lens_transcoders.transcoder import (
-    SignedTopKTranscoderConfig,
-    SparseReLUTranscoderConfig,
-    SparseTopKTranscoderConfig,
-    activation_of,
-)
 
-TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
-_CONTEXT_SIZE = 128  # the card gives none; this is SAELens's default, which its tools need
+FILE_NAME = re.compile(r"transcoder_layer(\d+)\.pt")
+_UNSAID = {"context_size": 128, "prepend_bos": True, "sae_lens_training_version": None}
+"""The card gives none; these are SAELens's defaults, which its tools need."""
 
 
-def layer_in_name(path: Path) -> int | None:
-    match = re.fullmatch(r"transcoder_layer(\d+)\.pt", path.name.lower())
-    return int(match[1]) if match else None
+def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -> Stored:
+    """`layer` and `k` (0 for ReLU) serve a file that says neither."""
+    archive = TorchArchive(path)
+    if not isinstance(payload := archive.content, dict):
+        raise ValueError(f"it holds a {type(payload).__name__}, not a dict of tensors")
+    tensors = {name: archive.map(stored) for name, stored in _find_tensors(payload).items()}
+    claims = {
+        "its content says": _whole_number(payload.get("layer"), "layer"),
+        "its name says": _layer_in_name(path),
+        "its id says": entry and entry.layer,
+        "the call asks for": layer,
+    }
+    metadata = site_metadata(_agreed_layer(claims), **_UNSAID | read_note(payload.get(NOTE)))
+    return Stored(tensors, metadata, *_activation(_find_args(payload), path, entry, k))
 
 
-class ReleaseFile:
-    """One checkpoint, checked and described, with none of its tensors read yet.
+def top_level_keys(path: Path) -> list[str]:
+    return [key for key in TorchArchive(path).content if isinstance(key, str)]
 
-    `layer` and `k` (0 for ReLU) serve a file that says neither, and must agree with one that does.
-    """
 
-    def __init__(self, path: Path, layer: int | None = None, k: int | None = None) -> None:
-        self.path, self.released = path, released_at(path)
-        with self._naming_the_file():
-            self._archive = TorchArchive(path)
-            payload = self._archive.content
-            if not isinstance(payload, dict):
-                raise ValueError(f"it holds a {type(payload).__name__}, not a dict of tensors")
-            self.tensors = _find_tensors(payload)
-            self.d_sae, self.d_model = _widths(self.tensors)
-            args = _find_args(payload)
-            self.layer = self._agreed_layer(payload.get("layer"), layer)
-            self.k, self.signed = self._activation(args, k)
-        self.keys = [key for key in payload if isinstance(key, str)]
+def _layer_in_name(path: Path) -> int | None:
+    return int(match[1]) if (match := FILE_NAME.fullmatch(path.name.lower())) else None
 
-    def config(self, overrides: dict[str, Any]) -> dict[str, Any]:
-        """The SAELens config. `overrides` holds `device`, `dtype` and anything for the metadata."""
-        metadata: dict[str, Any] = {"context_size": _CONTEXT_SIZE, "prepend_bos": True}
-        if entry := self.released:
-            metadata |= entry.config_overrides
-            metadata |= {"model_name": entry.model, "release": entry.release, "sae_id": entry.id}
-        metadata |= overrides
-        config: Any = SparseTopKTranscoderConfig if self.k else SparseReLUTranscoderConfig
-        return config_dict(
-            (SignedTopKTranscoderConfig if self.signed else config).architecture(),
-            self.d_model,
-            self.d_sae,
-            **({"k": self.k} if self.k else {}),
-            device=metadata.pop("device", None) or "cpu",
-            dtype=metadata.pop("dtype", "float32"),
-            metadata=site_metadata(self.layer, **metadata, sae_lens_training_version=None),
-        )
 
-    def weights(self, device: str, dtype: str) -> dict[str, Tensor]:
-        """The state for our classes. On the CPU at the file's dtype, nothing is copied."""
-        with self._naming_the_file():
-            mapped = {name: self._archive.map(stored) for name, stored in self.tensors.items()}
-        mapped["W_enc_rows"] = mapped.pop("W_enc")
-        return {name: t.to(device, str_to_dtype(dtype)).contiguous() for name, t in mapped.items()}
+def _agreed_layer(claims: dict[str, Any]) -> int:
+    layers = {source: layer for source, layer in claims.items() if layer is not None}
+    if not layers:
+        raise ValueError("neither its name nor its content gives its layer; pass `layer`")
+    if len(set(layers.values())) > 1:
+        raise ValueError(", but ".join(f"{source} layer {n}" for source, n in layers.items()))
+    return next(iter(layers.values()))
 
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"Cannot load {self.path}: {error}.") from None
 
-    def _agreed_layer(self, stored: Any, asked: int | None) -> int:
-        claims = {
-            "its content says": _whole_number(stored, "layer"),
-            "its name says": layer_in_name(self.path),
-            "the call asks for": asked,
-        }
-        layers = {source: layer for source, layer in claims.items() if layer is not None}
-        if not layers:
-            raise ValueError("neither its name nor its content gives its layer; pass `layer`")
-        if len(set(layers.values())) > 1:
-            raise ValueError(", but ".join(f"{source} layer {n}" for source, n in layers.items()))
-        return next(iter(layers.values()))
-
-    def _activation(self, args: dict[Any, Any] | None, asked: int | None) -> tuple[int, bool]:
-        if args is not None:
-            k = _whole_number(args.get("topk"), "args.topk") or 0
-            if "topk" not in args and self.released and self.released.k:
-                warnings.warn(
-                    f"{self.path} is read as ReLU, because its `args` have no `topk`; the card "
-                    f"says TopK-{self.released.k}. Check it with `sae-lens-transcoders eval`.",
-                    stacklevel=2,
-                )
-        elif asked is not None:
-            k = asked
-        elif self.released:
-            k = self.released.k
-        else:
+def _activation(
+    args: dict[Any, Any] | None, path: Path, entry: Released | None, asked: int | None
+) -> tuple[int, bool]:
+    """k, and whether negative values are kept."""
+    listed = None if entry is None else entry.k
+    if args is None:
+        if (k := listed if asked is None else asked) is None:
             raise ValueError(
                 "it has no readable `args` and is not in a folder named as on the hub, so its "
                 "activation is unknown; pass `k` (0 for ReLU)"
             )
-        if asked not in (None, k):
-            raise ValueError(f"its `args` say k = {k}, but the call asks for {asked}")
-        if not 0 <= k <= self.d_sae:
-            raise ValueError(f"k is {k}, but it has {self.d_sae} features")
-        rule = args.get("topk_input") if args and k else None
-        if rule not in (None, "relu", "preactivation"):
-            raise ValueError(f"args.topk_input is {rule!r}, not 'relu' or 'preactivation'")
-        return k, rule == "preactivation"
+        return k, False
+    if "topk" not in args and listed:
+        warnings.warn(
+            f"{path} is read as ReLU, because its `args` have no `topk`; the card says "
+            f"TopK-{listed}. Check it with `sae-lens-transcoders eval`.",
+            stacklevel=2,
+        )
+    k = _whole_number(args.get("topk"), "args.topk") or 0
+    if (rule := args.get("topk_input") if k else None) not in (None, "relu", "preactivation"):
+        raise ValueError(f"args.topk_input is {_shown(rule)}, not 'relu' or 'preactivation'")
+    return k, rule == "preactivation"
+
+
+def _shown(value: Any) -> str:
+    """A container in a pickle can hold itself a billion times over."""
+    return f"{value!r:.40}" if isinstance(value, str | int | float) else f"a {type(value).__name__}"
 
 
 def _find_tensors(payload: dict[Any, Any]) -> dict[str, StoredTensor]:
@@ -152,19 +105,11 @@ def _find_tensors(payload: dict[Any, Any]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _widths(tensors: dict[str, StoredTensor]) -> tuple[int, int]:
-    match [tensors[name].shape for name in TENSORS]:
-        case [[F, d], *others] if others == [(F,), (F, d), (d,)] and F > 0 and d > 0:
-            return F, d
-    found = ", ".join(f"{name} {stored.shape}" for name, stored in tensors.items())
-    raise ValueError(
-        f"its shapes are {found}, not W_enc (F, d), b_enc (F,), W_dec (F, d), b_dec (d,)"
-    )
-
-
 def _find_args(payload: dict[Any, Any]) -> dict[Any, Any] | None:
     args = payload.get("args")
-    if isinstance(args, Inert) and all(str(key).startswith("_") for key in args):
+    if isinstance(args, Inert) and all(
+        not isinstance(key, str) or key.startswith("_") for key in args
+    ):
         # Its fields are hidden, so that a missing `topk` would not mean ReLU.
         return None if args or args.arguments else args
     return args if isinstance(args, dict) else None
@@ -173,59 +118,31 @@ def _find_args(payload: dict[Any, Any]) -> dict[Any, Any] | None:
 def _whole_number(value: Any, name: str) -> int | None:
     value = as_plain(value)
     if value is not None and (type(value) is not int or value < 0):
-        raise ValueError(f"its {name} is {getattr(value, 'name', value)!r}, not a whole number")
+        raise ValueError(f"its {name} is {_shown(value)}, not a whole number")
     return value
 
 
-def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
-    """Write `transcoder_layer<N>.pt` into a folder, as in the release, and return its path."""
-    activation, layer = activation_of(transcoder), layer_named(transcoder.cfg.metadata.hook_name)
-    if activation is None or layer is None or set(transcoder.state_dict()) != set(TENSORS):
-        raise ValueError(
-            "The release's format holds only ReLU and TopK transcoders of an MLP, without a skip "
-            f"connection, and this is a {type(transcoder).__name__} at "
-            f"{transcoder.cfg.metadata.hook_name}."
-        )
-    args: dict[str, Any] = {"topk": None}
-    if isinstance(activation, TopK):
-        args = {
-            "topk": activation.k,
-            "topk_input": "preactivation" if activation.signed else "relu",
-        }
-    weights = {**transcoder.state_dict(), "W_enc": transcoder.W_enc.detach().T}
-    weights = {name: weight.cpu().contiguous() for name, weight in weights.items()}
-    path = Path(folder, f"transcoder_layer{layer}.pt").expanduser()
-    if path.exists():
-        raise FileExistsError(f"{path} exists. Move it, or name another folder.")
-    with staged_file(path) as file:
-        torch.save({"transcoder": weights, "args": args, "layer": layer}, file)
-    return path
+def file_name(layer: int | None) -> str:
+    return f"transcoder_layer{layer}.pt"
 
 
-def load_from_hub(
-    repo_id: str,
-    folder_name: str,
-    device: str = "cpu",
-    force_download: bool = False,
-    cfg_overrides: dict[str, Any] | None = None,
-) -> tuple[dict[str, Any], dict[str, Tensor], None]:
-    """SAELens's `PretrainedSaeHuggingfaceLoader` for this format."""
-    file = _download(repo_id, folder_name, force_download)
-    config = file.config({"device": device, **(cfg_overrides or {})})
-    return config, file.weights(device, config["dtype"]), None
+def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+    for stored in transcoders:
+        write_file(folder / file_name(stored.layer), [stored])
 
 
-def config_from_hub(
-    repo_id: str,
-    folder_name: str,
-    device: str | None = None,
-    force_download: bool = False,
-    cfg_overrides: dict[str, Any] | None = None,
-) -> dict[str, Any]:
-    """SAELens's config getter for this format. Only the file itself knows its width."""
-    file = _download(repo_id, folder_name, force_download)
-    return file.config({"device": device, **(cfg_overrides or {})})
-
-
-def _download(repo_id: str, filename: str, force: bool) -> ReleaseFile:
-    return ReleaseFile(Path(hf_hub_download(repo_id, filename, force_download=force)))
+def write_file(path: Path, transcoders: Sequence[Stored]) -> None:
+    stored, *others = transcoders
+    if others:
+        raise ValueError("a file holds one layer; name a folder, or pass `layer`")
+    stored.require_usual_formula()
+    if extra := set(stored.tensors) - set(TENSORS):
+        raise ValueError(f"it has {min(extra)}, and the format only ReLU and TopK without a skip")
+    layer = _agreed_layer(
+        {"it is for": stored.require_mlp_site(), "the name says": _layer_in_name(path)}
+    )
+    args: dict[str, Any] = {"topk": stored.k or None}
+    args |= {"topk_input": "preactivation" if stored.signed else "relu"} if stored.k else {}
+    payload = {"transcoder": compact(stored.tensors), "args": args, "layer": layer}
+    with staged_file(path) as file, file.open("wb") as stream:
+        torch.save(payload | {NOTE: stored.note()}, stream)

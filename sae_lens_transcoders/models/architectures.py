@@ -12,11 +12,17 @@ class Architecture(NamedTuple):
     mlp: str = "mlp"
     final_norm: str = "norm"
     """Beside the blocks."""
+    output_norm: str | None = None
+    """A norm between the MLP and the residual stream."""
 
 
 _MULTIMODAL = Architecture(blocks="model.language_model.layers")
+_GEMMA = Architecture(norm="pre_feedforward_layernorm", output_norm="post_feedforward_layernorm")
 
 ARCHITECTURES = {
+    "gemma2": _GEMMA,
+    "gemma3": _GEMMA._replace(blocks=_MULTIMODAL.blocks),
+    "gemma3_text": _GEMMA,
     "gpt2": Architecture(blocks="transformer.h", norm="ln_2", final_norm="ln_f"),
     "granite": Architecture(),
     "granitemoehybrid": Architecture(mlp="shared_mlp"),

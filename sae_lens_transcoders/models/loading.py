@@ -1,18 +1,19 @@
 """Load a language model text-only and with its weights as they were trained."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 import sae_lens
 import torch
 from sae_lens.util import str_to_dtype
+from transformer_lens.supported_models import MODEL_ALIASES
 from transformers import (
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
-    Mistral3ForConditionalGeneration,
-    MistralForCausalLM,
     PreTrainedModel,
 )
 
@@ -48,6 +49,7 @@ def load_model(
         raise ValueError(f"model_class_name must be a {ModelClass}, not {model_class_name!r}.")
     if model_class_name == "HookedTransformer":
         lens_class = sae_lens.HookedSAETransformer  # refuses TransformerLens 4 before any download
+    name = hub_name(name)
     dtype = dtype if dtype == "auto" else str_to_dtype(dtype)
     device = None if from_pretrained_kwargs.get("device_map") else usable_device(device)
     model = _load_text_model(name, dtype=dtype, **from_pretrained_kwargs)
@@ -91,6 +93,13 @@ def load_to_measure(
     return precision.use_fast_products(model)
 
 
+def hub_name(name: str) -> str:
+    """SAELens's metadata may have one of TransformerLens's short names, such as gemma-2-2b."""
+    if "/" in str(name) or Path(name).exists():
+        return name
+    return next((full for full, short in MODEL_ALIASES.items() if name in short), name)
+
+
 def usable_device(device: str | torch.device | None) -> str:
     """The device, checked; by default the GPU, if there is one."""
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -126,11 +135,11 @@ def tokenizer_of(model: Model) -> Any:
 
 def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
     model: Any
-    if AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type == "mistral3":
-        # The one architecture here whose text model AutoModelForCausalLM cannot pick out.
-        whole: Any = Mistral3ForConditionalGeneration.from_pretrained(name, **kwargs)
+    if AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type in ("mistral3", "gemma3"):
+        # The architectures here whose text model AutoModelForCausalLM cannot pick out.
+        whole: Any = AutoModelForImageTextToText.from_pretrained(name, **kwargs)
         with torch.device("meta"):
-            model = MistralForCausalLM(whole.config.text_config)
+            model = AutoModelForCausalLM.from_config(whole.config.text_config)
         model.model, model.lm_head = whole.model.language_model, whole.lm_head
         model.generation_config = whole.generation_config
     else:

@@ -7,9 +7,9 @@ recurrent layers see what they would see alone.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from sae_lens_transcoders.models.running import device_of
-from sae_lens_transcoders.models.sites import blocks_of, mlp_site
+from sae_lens_transcoders.models.sites import Site, blocks_of, write_site
 
 ROW_TOKEN_BUDGET = 2**17
 """Rows x prompt length in one pass: each row needs its own copy of one layer's cache."""
@@ -60,9 +60,14 @@ def common_length(prompts: Sequence[list[int]]) -> int:
 
 
 class PrefixRunner:
-    def __init__(self, model: PreTrainedModel, prompts: Sequence[list[int]]) -> None:
+    def __init__(
+        self, model: PreTrainedModel, prompts: Sequence[list[int]], inputs: Iterable[Site] = ()
+    ) -> None:
+        """`inputs` are sites that take their x elsewhere than at the MLP's input."""
         self.model, self._blocks = model, blocks_of(model)
-        self._sites = [mlp_site(model, layer) for layer in range(len(self._blocks))]
+        self._sites = [write_site(model, layer) for layer in range(len(self._blocks))]
+        for site in inputs:
+            self._sites[site.layer] = replace(self._sites[site.layer], x_point=site.x_point)
         self._shared = prompts[0][: common_length([prompt[:-1] for prompt in prompts])]
         self._shared_cache = self._extended(None, self._shared)
 
@@ -101,7 +106,9 @@ class PrefixRunner:
             for layer, (block, site) in enumerate(zip(self._blocks, self._sites, strict=True)):
                 keep(block.register_forward_pre_hook(partial(branches.before_block, layer)))
                 keep(site.norm.register_forward_pre_hook(branches.before_norm))
-                keep(site.mlp.register_forward_hook(partial(branches.after_mlp, layer)))
+                keep(site.watch_x(branches.at_x))
+                y_module = self.model.get_submodule(site.y_hook)
+                keep(y_module.register_forward_hook(partial(branches.at_y, layer)))
             logits = (
                 self.model(
                     torch.tensor([tail], device=device_of(self.model)),
@@ -142,11 +149,14 @@ class _Branches:
     def before_norm(self, _: Any, args: Any) -> None:
         self._record(after_attention=args[0])
 
-    def after_mlp(self, layer: int, _: Any, args: Any, y: Tensor) -> Tensor:
-        self._record(x=args[0], y=y)
+    def at_x(self, x: Tensor) -> None:
+        self._x = x
+
+    def at_y(self, layer: int, _: Any, __: Any, y: Tensor) -> Tensor:
+        self._record(x=self._x, y=y)
         for row, variant in enumerate(self._variants, 1):
             if layer in variant.mlp:
-                y[row] = variant.mlp[layer](args[0][row], y[row])
+                y[row] = variant.mlp[layer](self._x[row], y[row])
         if self.cache is not None:
             self.cache.layers[layer] = self._original.layers[layer]
         return y

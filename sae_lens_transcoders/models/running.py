@@ -103,15 +103,15 @@ def mlp_inputs(
     inputs: list[Tensor] = []
     norms: list[Tensor] = []
 
-    def record(x: Tensor) -> None:
-        inputs.append(x)
-        if len(inputs) == len(sites):
+    def record(seen: list[Tensor], value: Tensor) -> None:
+        seen.append(value)
+        if len(inputs) == len(norms) == len(sites):
             raise StopForward
 
     with ExitStack() as stack, suppress(StopForward):
         for site in sites:
-            stack.enter_context(watch_residual_norm(site, norms.append))
-            stack.enter_context(site.watch_x(record))
+            stack.enter_context(watch_residual_norm(site, partial(record, norms)))
+            stack.enter_context(site.watch_x(partial(record, inputs)))
         logits_of(model, tokens, mask)
     return [MlpInput(*pair) for pair in zip(inputs, norms, strict=True)]
 

@@ -26,6 +26,7 @@ from sae_lens_transcoders.models.architectures import (
     layer_named,
     residual_write_hook,
 )
+from sae_lens_transcoders.suggestions import did_you_mean
 
 Model = Any
 """A TransformerBridge, a HookedTransformer, or a Hugging Face language model."""
@@ -116,6 +117,12 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
     return ARCHITECTURES[config.model_type]
 
 
+def writes_raw_output(config: PreTrainedConfig) -> bool:
+    """Whether an MLP's output is known to join the residual stream as it is."""
+    names = ARCHITECTURES.get(config.model_type)
+    return bool(names and not names.output_norm) and getattr(config, "residual_multiplier", 1) == 1
+
+
 def require_layer(layer: int, n_layers: int, model_name: str) -> None:
     if not 0 <= layer < n_layers:
         raise ValueError(f"{model_name} has layers 0 to {n_layers - 1}, and no layer {layer}.")
@@ -132,6 +139,16 @@ def mlp_site(model: Model, layer: int) -> Site:
         raise ValueError(f"{name_of(model)} norms its MLPs' output, so y has no hook.")
     _require_unprocessed(model, site)
     return site
+
+
+def write_site(model: Model, layer: int) -> Site:
+    """`mlp_site`, but with y after any norm, so that it adds to the residual stream linearly."""
+    site, config = mlp_site(model, layer), config_of(model)
+    if config is None or (names := architecture_of(config)).output_norm is None:
+        return site
+    if hugging_face_model(model) is None:
+        return replace(site, y_hook=model.hook_dict[residual_write_hook(layer)].name)
+    return replace(site, y_hook=f"{names.blocks}.{layer}.{names.output_norm}")
 
 
 def site_of(model: Model, transcoder: Transcoder) -> Site:
@@ -181,7 +198,7 @@ def _names_an_mlp(model: Model, layer: int, x_name: str, y_name: str | None) -> 
         return y_name in (None, bridge_hooks(layer)[1], bridge_hooks(layer, "granitemoehybrid")[1])
     if (config := config_of(model)) is None:
         return not model.cfg.use_normalization_before_and_after
-    return config.model_type in ARCHITECTURES and _residual_scale(model) == 1
+    return writes_raw_output(config)
 
 
 def _hugging_face_site(model: PreTrainedModel, layer: int) -> Site:
@@ -225,7 +242,8 @@ def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | Non
     hooks = model.hook_dict
     for name in (x_name, y_name):
         if name not in hooks:
-            raise ValueError(f"{name_of(model)} has no hook {name}.")
+            hint = did_you_mean(str(name), hooks)
+            raise ValueError(f"{name_of(model)} has no hook {name}.{hint}")
     scale = 1.0 if y_name == residual_write_hook(layer) else site.residual_scale
     return replace(site, x_point=hooks[x_name], y_hook=hooks[y_name].name, residual_scale=scale)
 

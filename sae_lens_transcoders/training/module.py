@@ -12,8 +12,8 @@ from sae_lens import Transcoder
 from sae_lens.util import str_to_dtype
 from torch import Tensor, nn
 
-from sae_lens_transcoders.formats.loading import assemble
 from sae_lens_transcoders.formats.metadata import config_dict
+from sae_lens_transcoders.formats.stored import assemble
 from sae_lens_transcoders.ops.code import Code, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks

@@ -22,7 +22,7 @@ from torch import Tensor
 from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.files import staged_file
-from sae_lens_transcoders.formats.loading import transcoders_in
+from sae_lens_transcoders.formats.locating import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.sites import Model
@@ -47,7 +47,8 @@ def layer_folder(root: Path, plan: Plan, layer: int) -> Path:
 def is_taken(root: Path, plan: Plan) -> bool:
     """Other layers' folders may stand beside those of a run with `layers`."""
     own = [layer_folder(root, plan, layer) for layer in plan.layers]
-    others = transcoders_in(root).values() if root.is_dir() and not plan.cfg.sae.layers else ()
+    is_shared = root.is_dir() and not plan.cfg.sae.layers
+    others = [folder for _, folder in transcoders_in(root)] if is_shared else []
     return any((folder / name).exists() for folder in (root, *own, *others) for name in _FILES)
 
 

@@ -1,6 +1,7 @@
 """What follows from a run's settings alone, without its data or its model."""
 
 import math
+import re
 from typing import Any
 
 from sae_lens import LanguageModelSAERunnerConfig, Transcoder
@@ -66,9 +67,10 @@ def starts_by_layer(cfg: Any, start: Transcoder | None) -> dict[int, Transcoder 
     )
     if not layers and (cfg.hook_name != _UNSET.hook_name or not fine_tunes):
         layers = [layer_named(cfg.hook_name)]
+        nearest = site_id(int(n[0]) if (n := re.search(r"\d+", cfg.hook_name)) else 8)
         require(
             layers[0] is not None,
-            f"hook_name must name an MLP, as in {site_id(8)}, not {cfg.hook_name}",
+            f"hook_name must name an MLP, as in {nearest}, not {cfg.hook_name}",
         )
     if not fine_tunes:
         return dict.fromkeys(layers)

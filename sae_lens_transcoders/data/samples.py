@@ -1,7 +1,10 @@
-"""The demo's requests and tool conversations. A language model wrote them."""
+"""Data for the demo and the tutorials. A language model wrote the requests."""
 
+import ast
 import itertools
 import random
+import sysconfig
+from pathlib import Path
 from typing import Any
 
 CLEAN_VERBS = ("Save",)
@@ -21,6 +24,22 @@ TOOLS = [
     }
 ]
 _THINGS = ("list", "sentence", "matrix", "queue", "dictionary", "file name", "binary tree", "graph")
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
+_NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "lib2to3"}
+
+
+def docstrings() -> list[str]:
+    """A corpus that every Python has: its standard library's, in a fixed random order."""
+    library = Path(sysconfig.get_path("stdlib"))
+    folders = [library, *(f for f in library.iterdir() if f.name not in _NOT_THE_LIBRARY)]
+    found = {
+        text
+        for folder in folders
+        for file in folder.glob("*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, _DOCUMENTED) and len(text := ast.get_docstring(node) or "") > 100
+    }
+    return random.Random(0).sample(sorted(found), len(found))
 
 
 def _requests(*actions: str) -> list[str]:

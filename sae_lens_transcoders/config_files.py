@@ -1,0 +1,54 @@
+"""Read a JSON or YAML file of settings, which may come from a stranger."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MAX_BYTES = 2**20
+MAX_VALUES = 200_000
+"""YAML's aliases can make billions from a few lines."""
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    kind = "JSON" if file.suffix.lower() == ".json" else "YAML"
+    with file.open("rb") as stream:
+        if len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise ValueError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB for settings.")
+    try:
+        settings = json.loads(data) if kind == "JSON" else yaml.load(data, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise ValueError(f"{file} is not valid {kind}: {error}") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{file} must map names to values.")
+    return settings
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and reads 5e-4 and 1e6 as the numbers that people mean."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        waiting, n_values = [node], 0
+        while waiting:
+            children = _children(waiting.pop())
+            if (n_values := n_values + len(children)) > MAX_VALUES:
+                raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values")
+            waiting += children
+        return super().construct_document(node)
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        return node.value if isinstance(node, yaml.SequenceNode) else []
+    names = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise yaml.YAMLError(f"{repeated[0]} is given twice")
+    return [part for pair in node.value for part in pair]
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"\d+\.?\d*[eE][-+]?\d+$"), None
+)

@@ -1,0 +1,113 @@
+"""circuit-tracer's set of transcoders: `config.yaml`, and `layer_<i>.safetensors` from 0 up."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from sae_lens.saes.sae import SAEMetadata
+from safetensors.torch import save_file
+from torch import Tensor
+
+from sae_lens_transcoders.config_files import read_config
+from sae_lens_transcoders.formats.metadata import site_metadata
+from sae_lens_transcoders.formats.stored import NOTE, Stored, compact, map_safetensors
+from sae_lens_transcoders.models.architectures import layer_named
+
+CONFIG = "config.yaml"
+FILE_NAME = re.compile(r"layer_(\d+)\.safetensors")
+_THRESHOLD = "activation_function.threshold"
+_MLP_HOOKS = "mlp.hook_in", "mlp.hook_out"
+
+
+def read(file: Path) -> Stored:
+    if not (match := FILE_NAME.fullmatch(file.name.lower())):
+        raise ValueError("only circuit-tracer's layer_<i>.safetensors is read without its folder")
+    config, layer = read_set_config(file.parent), int(match[1])
+    tensors, noted = map_safetensors(file)
+    k = _top_k(config, tensors)
+    if (threshold := tensors.pop(_THRESHOLD, None)) is not None:
+        if k or config.get("activation") == "relu":
+            raise ValueError(f"it has a threshold, but its activation is {config['activation']}")
+        if not threshold.is_floating_point() or (threshold < 0).any():
+            raise ValueError(
+                "its threshold is negative, and SAELens's JumpReLU keeps no such values"
+            )
+        is_shared = not threshold.ndim and "b_enc" in tensors
+        tensors["threshold"] = threshold.expand_as(tensors["b_enc"]) if is_shared else threshold
+    facts = noted | {"model_name": config.get("model_name")}
+    hooks = config["feature_input_hook"], config["feature_output_hook"]
+    if hooks == _MLP_HOOKS:
+        return Stored(tensors, site_metadata(layer, **facts), k, signed=k > 0)
+    x_name, y_name = (f"blocks.{layer}.{hook}" for hook in hooks)
+    metadata = SAEMetadata(hook_name=x_name, hook_name_out=y_name, **facts).to_dict()
+    return Stored(tensors, metadata, k, signed=k > 0)
+
+
+def read_set_config(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).exists():
+        raise ValueError(f"there is no {CONFIG} beside it, to give its hooks and its activation")
+    config = read_config(folder / CONFIG)
+    if (kind := config.get("model_kind")) != "transcoder_set":
+        raise ValueError(f"its model_kind is {kind}, not transcoder_set")
+    if "transcoders" in config:
+        raise ValueError(
+            f"its {CONFIG} points to files elsewhere; SAELens's own releases have Gemma Scope's"
+        )
+    for key in ("feature_input_hook", "feature_output_hook"):
+        if not isinstance(config.get(key), str):
+            raise ValueError(f"its {CONFIG} has no {key}")
+    return config
+
+
+def _top_k(config: dict[str, Any], tensors: dict[str, Tensor]) -> int:
+    """0 unless it is TopK. circuit-tracer's cache also writes k among the tensors."""
+    activation, own = config.get("activation"), tensors.pop("k", None)
+    if activation not in (None, "relu", "topk", "jumprelu", "jump_relu"):
+        raise ValueError(f"its activation is {activation}, not relu, jumprelu or topk")
+    k = own.tolist() if own is not None else config.get("k") if activation == "topk" else 0
+    if type(k) is not int or (activation == "topk" and k < 1):
+        raise ValueError(f"its activation is topk, but k is {k}")
+    return k
+
+
+def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+    configs = [_config(stored) for stored in transcoders]
+    if (layers := [stored.layer for stored in transcoders]) != list(range(len(layers))):
+        raise ValueError(f"a set must have every layer from 0 up, and this has {layers}")
+    forms = [(c, s.d_sae, "W_skip" in s.tensors) for c, s in zip(configs, transcoders, strict=True)]
+    if any(form != forms[0] for form in forms):
+        raise ValueError("all of a set must share their model, site, width, k and skip connection")
+    if transcoders[0].k:
+        warnings.warn(
+            "circuit-tracer reads TopK as ReLU from its cache folder. Load this set from a hub "
+            "repository, or with its `load_transcoder_set`, giving `activation` and `k`.",
+            stacklevel=1,
+        )
+    (folder / CONFIG).write_text(yaml.safe_dump(configs[0]))
+    for stored in transcoders:
+        tensors = dict(stored.tensors)
+        if "threshold" in tensors:  # SAELens applies ReLU too, and circuit-tracer does not
+            tensors[_THRESHOLD] = tensors.pop("threshold").clamp_min(0)
+        file = folder / f"layer_{stored.layer}.safetensors"
+        save_file(compact(tensors), file, {NOTE: stored.note()})
+
+
+def _config(stored: Stored) -> dict[str, Any]:
+    stored.require_usual_formula()
+    if stored.k and not stored.signed:
+        raise ValueError("its TopK zeroes negative values, which circuit-tracer's would keep")
+    metadata = stored.metadata
+    if not metadata.get("model_name"):
+        raise ValueError("a set names its model; pass `model`")
+    names = metadata.get("hook_name") or "", metadata.get("hook_name_out") or ""
+    x_hook, y_hook = (name.removeprefix(f"blocks.{stored.layer}.") for name in names)
+    return {
+        "model_name": str(metadata["model_name"]),
+        "model_kind": "transcoder_set",
+        "feature_input_hook": x_hook if layer_named(names[0]) is None else _MLP_HOOKS[0],
+        "feature_output_hook": (y_hook or _MLP_HOOKS[1]).removeprefix("shared_"),
+        **({"activation": "topk", "k": stored.k} if stored.k else {}),
+    }

@@ -1,0 +1,88 @@
+"""Write transcoders in another format, so that their outputs stay equal, or refuse."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from sae_lens import Transcoder
+
+from sae_lens_transcoders.files import staged
+from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
+from sae_lens_transcoders.formats.loading import layer_of, read
+from sae_lens_transcoders.formats.locating import locate
+from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
+from sae_lens_transcoders.formats.stored import Stored
+
+Format = Literal["sae_lens", "release", "sparsify", "circuit_tracer"]
+_WRITERS = {
+    "sae_lens": sae_lens_folder.write,
+    "release": release.write,
+    "sparsify": sparsify.write,
+    "circuit_tracer": circuit_tracer.write,
+}
+
+
+def convert(
+    source: str | Path | Transcoder,
+    destination: str | Path,
+    to: Format,
+    *,
+    layer: int | None = None,
+    k: int | None = None,
+    model: str | None = None,
+) -> Path:
+    """Write all that `source` holds into a new folder, and return its path.
+
+    Every weight keeps its value, and memory holds at most one matrix, of (d_sae, d_in).
+
+    Args:
+        source: Anything that `load_transcoder` takes, as are `layer` and `k`; or a transcoder.
+        destination: A folder that is missing or empty. For "release" it may be a `.pt` file.
+        to: The format.
+        model: The model's name, for a source that does not say.
+    """
+    if to not in _WRITERS:
+        raise ValueError(f"The formats are {', '.join(_WRITERS)}, not {to!r}.")
+    destination = Path(destination).expanduser()
+    if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+        raise FileExistsError(f"{destination} exists and is not empty. Name another.")
+    found = _read_all(source, layer, k)
+    try:
+        transcoders = [_of_model(stored, model) for stored in found]
+        if to == "release" and destination.suffix.lower() == ".pt":
+            release.write_file(destination, transcoders)
+        else:
+            with staged(destination) as stage:
+                _WRITERS[to](stage, transcoders)
+    except ValueError as error:
+        name = "this transcoder" if isinstance(source, Transcoder) else source
+        raise ValueError(f"Cannot write {name} as {to}: {error}.") from None
+    return destination
+
+
+def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
+    """Write `transcoder_layer<N>.pt` into a folder, as in the release, and return its path.
+
+    It holds `W_enc` (d_sae, d_in), `b_enc` (d_sae,), `W_dec` (d_sae, d_out) and `b_dec` (d_out,).
+    """
+    return convert(transcoder, Path(folder, release.file_name(layer_of(transcoder))), "release")
+
+
+def _read_all(source: str | Path | Transcoder, layer: int | None, k: int | None) -> list[Stored]:
+    if isinstance(source, Transcoder):
+        return [Stored.of(source)]
+    return [read(place, layer, k) for place in locate(source, layer, several=True)]
+
+
+def _of_model(stored: Stored, model: str | None) -> Stored:
+    if model is None:
+        return stored
+    stored = replace(stored, metadata=stored.metadata | {"model_name": model})
+    if FORMAT_KEY not in stored.metadata or stored.layer is None:
+        return stored
+    # The hooks' names, and sparsify's folders', depend on the architecture.
+    site: dict[str, Any] = site_metadata(
+        stored.layer, stored.model_config().get_text_config().model_type
+    )
+    hooks = {key: site[key] for key in ("hook_name", "hook_name_out", "model_type")}
+    return replace(stored, metadata=stored.metadata | hooks)

@@ -1,0 +1,166 @@
+"""Find the transcoders that a name means: a path, a released id or a hub repository."""
+
+import re
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
+
+from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
+from sae_lens_transcoders.formats.catalog import (
+    OUR_LOADER,
+    Released,
+    catalog,
+    released_as,
+    released_at,
+)
+from sae_lens_transcoders.formats.hub import HubPath
+from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.suggestions import did_you_mean
+
+T = TypeVar("T")
+
+
+class OnDisk(NamedTuple):
+    path: Path
+    entry: Released | None = None
+
+    @property
+    def format(self) -> str:
+        if self.path.is_dir():
+            return "sparsify" if (self.path / sparsify.WEIGHTS).exists() else "sae_lens"
+        return "circuit_tracer" if self.path.suffix.lower() == ".safetensors" else "release"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+
+class Listed(NamedTuple):
+    """One that only SAELens's own loaders can read."""
+
+    release: str
+    id: str
+
+    def __str__(self) -> str:
+        return f"{self.release}/{self.id}"
+
+
+Place = OnDisk | Listed
+
+
+def locate(source: str | Path, layer: int | None = None, several: bool = False) -> list[Place]:
+    """By layer, and downloaded if need be. Unless `several`, there is exactly one."""
+    if (path := Path(source).expanduser()).exists():
+        return on_disk(path, layer, several)
+    name, _, sae_id = str(source).replace(":", "/", 1).partition("/")
+    if ids := _ids_by_release().get(name):
+        return [_released(name, one) for one in _chosen_ids(name, ids, sae_id, layer, several)]
+    tail = f"/{sae_id}" if sae_id else ""
+    hint = did_you_mean(name + tail, (one + tail for one in _ids_by_release()), cutoff=0.85)
+    if (remote := HubPath.parse(str(source))) is None:
+        raise FileNotFoundError(f"{source} is not a file, a folder or a released id.{hint}")
+    try:
+        path = remote.download(str(layer) if layer is not None else "[0-9]*" if several else None)
+    except OSError as error:
+        raise OSError(f"{source} is not a file, a folder or a released id.{hint} {error}") from None
+    if not path.exists() or (path.is_dir() and not _is_one(path) and not transcoders_in(path)):
+        _refuse_other_sets(path)
+        advice = "pass `layer`, or its path there" if layer is None else f"none for layer {layer}"
+        raise FileNotFoundError(f"{remote} on the hub is not a transcoder: {advice}.")
+    if layer is None and not several and path.is_dir() and not _is_one(path):
+        # The cache holds whichever layers were fetched before, which must not decide.
+        raise ValueError(f"{remote} holds transcoders by layer: pass `layer` to pick one.")
+    return on_disk(path, layer, several)
+
+
+def on_disk(path: Path, layer: int | None = None, several: bool = False) -> list[Place]:
+    if path.name in (
+        SAE_CFG_FILENAME,
+        SAE_WEIGHTS_FILENAME,
+        sparsify.WEIGHTS,
+        circuit_tracer.CONFIG,
+    ):
+        path = path.parent
+    if not path.is_dir() or _is_one(path):
+        return [OnDisk(path, released_at(path))]
+    if not (found := transcoders_in(path)):
+        _refuse_other_sets(path)
+        raise ValueError(
+            f"{path} holds no transcoder: no {SAE_CFG_FILENAME}, blocks.<N>.mlp, layers.<N>.mlp, "
+            "transcoder_layer<N>.pt or layer_<N>.safetensors."
+        )
+    return [OnDisk(one, released_at(one)) for one in _chosen(str(path), found, layer, several)]
+
+
+def transcoders_in(folder: Path) -> list[tuple[int, Path]]:
+    """What a folder of several holds, with their layers."""
+    layers = ((_layer_in_name(entry), entry) for entry in folder.iterdir())
+    return sorted((layer, entry) for layer, entry in layers if layer is not None)
+
+
+def _layer_in_name(entry: Path) -> int | None:
+    name = entry.name.lower()
+    if entry.is_dir():
+        return int(match[2]) if (match := sparsify.HOOKPOINT.fullmatch(name)) else layer_named(name)
+    match = release.FILE_NAME.fullmatch(name) or circuit_tracer.FILE_NAME.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def _is_one(folder: Path) -> bool:
+    return (folder / SAE_CFG_FILENAME).exists()
+
+
+def _refuse_other_sets(folder: Path) -> None:
+    if (folder / circuit_tracer.CONFIG).exists():
+        try:
+            circuit_tracer.read_set_config(folder)
+        except ValueError as error:
+            raise ValueError(f"Cannot load {folder}: {error}.") from None
+
+
+def _chosen(name: str, found: list[tuple[int, T]], layer: int | None, several: bool) -> list[T]:
+    layers = sorted({number for number, _ in found})
+    chosen = [(number, one) for number, one in found if layer in (None, number)]
+    if not chosen or (layer is None and len(layers) > 1 and not several):
+        wanted = "pass `layer` to pick one" if layer is None else f"it has no layer {layer}"
+        raise ValueError(f"{name} holds layers {layers}: {wanted}.")
+    for (number, one), (next_number, other) in pairwise(chosen):
+        if number == next_number:
+            raise ValueError(f"{name} has both {one} and {other} for layer {number}: name one.")
+    return [one for _, one in chosen]
+
+
+def _ids_by_release() -> dict[str, list[str]]:
+    """Ours, the user's, and those of SAELens's own that are transcoders."""
+    ours = {entry.release for entry in catalog()}
+    return {
+        name: list(listed.saes_map)
+        for name, listed in get_pretrained_saes_directory().items()
+        if name in ours or "transcoder" in f"{name} {listed.conversion_func}"
+    }
+
+
+def _chosen_ids(
+    name: str, ids: list[str], sae_id: str, layer: int | None, several: bool
+) -> list[str]:
+    if sae_id:
+        if sae_id not in ids:
+            shown = f" Its ids are {', '.join(ids[:8])}{', ...' if ids[8:] else '.'}"
+            raise ValueError(f"{name} has no id {sae_id!r}.{did_you_mean(sae_id, ids)}{shown}")
+        return [sae_id]
+    numbers = (re.search(r"\d+", one) for one in ids)
+    found = [(int(n[0]) if n else 0, one) for n, one in zip(numbers, ids, strict=True)]
+    return _chosen(name, sorted(found), layer, several)
+
+
+def _released(name: str, sae_id: str) -> Place:
+    entry = released_as(name, sae_id)
+    if entry is None or entry.conversion_func != OUR_LOADER:
+        return Listed(name, sae_id)
+    return of_entry(entry)
+
+
+def of_entry(entry: Released, force_download: bool = False) -> OnDisk:
+    return OnDisk(HubPath(entry.repo_id, entry.path).download(force=force_download), entry)

@@ -1,0 +1,49 @@
+"""SAELens's folder of `cfg.json` and `sae_weights.safetensors`; of several, `blocks.N.mlp` each."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from sae_lens import Transcoder
+from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting
+from safetensors.torch import save_file
+
+from sae_lens_transcoders.config_files import read_config
+from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION
+from sae_lens_transcoders.formats.stored import Stored, assemble, compact, map_safetensors
+from sae_lens_transcoders.models.architectures import site_id
+
+
+def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transcoder:
+    """As `SAE.load_from_disk` does, which alone knows every architecture that may be in it."""
+    config = read_config(folder / SAE_CFG_FILENAME) | {"device": device}
+    if not str(architecture := config.get("architecture")).endswith("transcoder"):
+        raise ValueError(f"its architecture is {architecture}, which is not a transcoder")
+    weights = map_safetensors(folder / SAE_WEIGHTS_FILENAME)[0]
+    if integers := [name for name, tensor in weights.items() if not tensor.is_floating_point()]:
+        raise ValueError(f"{integers[0]} is not floats")
+    try:
+        config = handle_config_defaulting(config | ({"dtype": dtype} if dtype else {}))
+        if (version := config["metadata"].get(FORMAT_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
+            raise ValueError(f"it has format {version}: upgrade sae_lens_transcoders to read it")
+        if not 0 < config.get("k", 1) <= config["d_sae"]:
+            raise ValueError(f"k is {config.get('k')}, but it has {config['d_sae']} features")
+        return assemble(config, weights)
+    except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None
+
+
+def read(folder: Path) -> Stored:
+    """The tensors keep the file's dtypes, which need not be the config's."""
+    tensors = map_safetensors(folder / SAE_WEIGHTS_FILENAME)[0]
+    return Stored.of(load(folder, "meta"), tensors)
+
+
+def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+    for stored in transcoders:
+        own = folder if len(transcoders) == 1 else folder / site_id(stored.layer or 0)
+        own.mkdir(exist_ok=True)
+        tensors = stored.tensors | {"W_enc": stored.tensors["W_enc"].T}
+        save_file(compact(tensors), own / SAE_WEIGHTS_FILENAME)
+        (own / SAE_CFG_FILENAME).write_text(json.dumps(stored.config(), default=str))

@@ -1,0 +1,101 @@
+"""sparsify's `<run>/<hookpoint>/{cfg.json,sae.safetensors}`; `<run>/config.json` has the model."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from sae_lens_transcoders.config_files import read_config
+from sae_lens_transcoders.formats.metadata import site_metadata
+from sae_lens_transcoders.formats.stored import NOTE, Stored, compact, map_safetensors
+from sae_lens_transcoders.models.architectures import ARCHITECTURES, Architecture
+
+CONFIG, WEIGHTS, RUN_CONFIG = "cfg.json", "sae.safetensors", "config.json"
+HOOKPOINT = re.compile(
+    r"(?:model\.|transformer\.)?(?:language_model\.)?(h|layers)\.(\d+)\.((?:shared_)?mlp)"
+)
+_THEIR_NAMES = {"W_enc": "encoder.weight", "b_enc": "encoder.bias"}
+
+
+def read(folder: Path, layer: int | None) -> Stored:
+    config, folder = read_config(folder / CONFIG), folder.absolute()
+    _require_transcoder(config)
+    tensors, noted = map_safetensors(folder / WEIGHTS)
+    our_names = {theirs: ours for ours, theirs in _THEIR_NAMES.items()}
+    tensors = {our_names.get(name, name): tensor for name, tensor in tensors.items()}
+    if bool(config.get("skip_connection")) != ("W_skip" in tensors) or "threshold" in tensors:
+        raise ValueError(f"its {CONFIG} does not fit its tensors, {', '.join(tensors)}")
+    # A run with several seeds has one more level.
+    home = folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
+    run = read_config(file) if (file := home.parent / RUN_CONFIG).exists() else {}
+    facts = {"model_name": run.get("model"), "dataset_path": run.get("dataset")}
+    facts |= {"context_size": run.get("ctx_len"), "prepend_bos": False if run else None}
+    facts = {key: value for key, value in facts.items() if value is not None} | noted
+    layer, site = _site(home.name, layer)
+    return Stored(tensors, site_metadata(layer, **site | facts), config["k"])
+
+
+def _require_transcoder(config: dict[str, Any]) -> None:
+    if not config.get("transcode"):
+        raise ValueError(f"its {CONFIG} does not say `transcode`, so it is an autoencoder")
+    if config.get("activation", "topk") != "topk" or config.get("signed"):
+        rule = "signed" if config.get("signed") else config["activation"]
+        raise ValueError(f"its activation is {rule}, for which SAELens has no transcoder")
+    if not config.get("k"):
+        raise ValueError(f"its {CONFIG} has no k")
+
+
+def _site(name: str, layer: int | None) -> tuple[int, dict[str, Any]]:
+    """Only the folder's name says where it was trained."""
+    if match := HOOKPOINT.fullmatch(name.lower()):
+        # The hooks' names need the MLP's, and only one architecture has another.
+        site = {"model_type": "granitemoehybrid"} if match[3] == "shared_mlp" else {}
+        return int(match[2]), site | {"sparsify_hookpoint": match[0]}
+    if re.search(r"(^|\.)(h|layers)\.\d+", name):
+        raise ValueError(f"its hookpoint, {name}, is not an MLP")
+    if layer is None:
+        raise ValueError("its folder is not named as in layers.8.mlp; pass `layer`")
+    return layer, {}
+
+
+def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+    hookpoints = [_hookpoint(stored) for stored in transcoders]
+    for stored, hookpoint in zip(transcoders, hookpoints, strict=True):
+        (own := folder / hookpoint).mkdir()
+        # sparsify would round all tensors to the dtype of the first.
+        tensors = {
+            _THEIR_NAMES.get(name, name): tensor.to(stored.widest_dtype)
+            for name, tensor in stored.tensors.items()
+        }
+        save_file(compact(tensors), own / WEIGHTS, {NOTE: stored.note()})
+        del tensors
+        (own / CONFIG).write_text(json.dumps(_config(stored) | {"d_in": stored.d_model}))
+    metadata = transcoders[0].metadata
+    run = {"sae": _config(transcoders[0]), "hookpoints": hookpoints}
+    run |= {"model": metadata.get("model_name"), "ctx_len": metadata.get("context_size")}
+    (folder / RUN_CONFIG).write_text(json.dumps(run, default=str))
+
+
+def _hookpoint(stored: Stored) -> str:
+    stored.require_usual_formula()
+    if not stored.k or stored.signed:
+        raise ValueError(f"it is {stored.activation}, and sparsify has only the top k of ReLU(z)")
+    layer, metadata = stored.require_mlp_site(), stored.metadata
+    if HOOKPOINT.fullmatch(own := str(metadata.get("sparsify_hookpoint"))):
+        return own
+    names = ARCHITECTURES.get(metadata.get("model_type") or "", Architecture())
+    return f"{names.blocks.partition('.')[2]}.{layer}.{names.mlp}"  # as its base model names it
+
+
+def _config(stored: Stored) -> dict[str, Any]:
+    return {
+        "activation": "topk",
+        "num_latents": stored.d_sae,
+        "k": stored.k,
+        "normalize_decoder": False,
+        "skip_connection": "W_skip" in stored.tensors,
+        "transcode": True,
+    }

@@ -1,0 +1,212 @@
+"""A transcoder as any format stores it: what readers give and writers take."""
+
+import json
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from sae_lens import SAE, Transcoder
+from sae_lens.registry import SAE_CLASS_REGISTRY
+from sae_lens.util import extract_layer_from_tlens_hook_name, str_to_dtype
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoConfig
+
+from sae_lens_transcoders import autoload
+from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
+from sae_lens_transcoders.models.architectures import layer_named, residual_write_hook
+from sae_lens_transcoders.models.loading import hub_name
+from sae_lens_transcoders.models.sites import writes_raw_output
+from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder
+
+TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
+NOTE = "sae_lens_transcoders"
+"""Where another's format has room, the key of our note on what it has no place for."""
+_NOTED = {
+    "model_name": str,
+    "model_type": str,
+    "dataset_path": str,
+    "context_size": int,
+    "prepend_bos": bool,
+}
+_USUAL = {"normalize_activations": "none", "rescale_acts_by_decoder_norm": False}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The tensors are a file's mapped pages wherever possible, so making one reads none of them."""
+
+    tensors: dict[str, Tensor]
+    """`W_enc` (F, d), `b_enc`, `W_dec` (F, d), `b_dec`, and optionally `threshold` and `W_skip`."""
+    metadata: dict[str, Any]
+    k: int = 0
+    """0 unless it is TopK."""
+    signed: bool = False
+    dtype: str = "float32"
+    """What it is loaded as by default."""
+    unusual: dict[str, Any] = field(default_factory=dict)
+    """Settings of SAELens's that change the formula, and that no other format has."""
+
+    def __post_init__(self) -> None:
+        _check_tensors(self.tensors)
+        if type(self.k) is not int or not 0 <= self.k <= self.d_sae:
+            raise ValueError(f"k is {self.k!r}, but it has {self.d_sae} features")
+
+    @classmethod
+    def of(cls, transcoder: Transcoder, tensors: dict[str, Tensor] | None = None) -> "Stored":
+        """`tensors` stands in for its state, if it is on the meta device."""
+        if type(transcoder) not in KNOWN_FORMULAS:
+            raise ValueError(f"The formula of a {type(transcoder).__name__} is not known.")
+        cfg, signed = transcoder.cfg, isinstance(transcoder, SignedTopKTranscoder)
+        tensors = {name: t.cpu() for name, t in (tensors or transcoder.state_dict()).items()}
+        tensors["W_enc"] = tensors["W_enc"].T
+        unusual = {key: getattr(cfg, key) for key, v in _USUAL.items() if getattr(cfg, key, v) != v}
+        return cls(
+            tensors, cfg.metadata.to_dict(), getattr(cfg, "k", 0), signed, cfg.dtype, unusual
+        )
+
+    @property
+    def d_sae(self) -> int:
+        return self.tensors["W_enc"].shape[0]
+
+    @property
+    def d_model(self) -> int:
+        return self.tensors["W_enc"].shape[1]
+
+    @property
+    def layer(self) -> int | None:
+        return extract_layer_from_tlens_hook_name(self.metadata.get("hook_name") or "")
+
+    @property
+    def activation(self) -> str:
+        if self.k:
+            return f"{'signed ' if self.signed else ''}TopK-{self.k}"
+        return "JumpReLU" if "threshold" in self.tensors else "ReLU"
+
+    @property
+    def widest_dtype(self) -> torch.dtype:
+        return reduce(torch.promote_types, (tensor.dtype for tensor in self.tensors.values()))
+
+    def config(self) -> dict[str, Any]:
+        """As SAELens saves it."""
+        kind = "jumprelu_" if "threshold" in self.tensors else ""
+        kind = f"{'signed_' if self.signed else ''}topk_" if self.k else kind
+        return config_dict(
+            f"{kind}{'skip_' if 'W_skip' in self.tensors else ''}transcoder",
+            self.d_model,
+            self.d_sae,
+            **({"k": self.k} if self.k else {}),
+            **self.unusual,
+            dtype=self.dtype,
+            device="cpu",
+            metadata=self.metadata,
+        )
+
+    def for_loading(
+        self, device: str, dtype: str | None
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """What SAELens's loaders return. On a CPU at the file's dtype, our classes copy nothing."""
+        config = self.config() | {"device": device, "dtype": dtype or self.dtype}
+        like = device, str_to_dtype(config["dtype"])
+        weights = {name: tensor.to(*like) for name, tensor in self.tensors.items()}
+        if config["architecture"] in ("transcoder", "topk_transcoder"):
+            config["architecture"] = f"sparse_{config['architecture']}"
+        elif not self.signed:
+            return config, weights | {"W_enc": weights["W_enc"].T}
+        weights["W_enc_rows"] = weights.pop("W_enc").contiguous()
+        return config, weights
+
+    def note(self) -> str:
+        noted = {key: self.metadata[key] for key in _NOTED if self.metadata.get(key) is not None}
+        return json.dumps({FORMAT_KEY: FORMAT_VERSION, **noted}, default=str)
+
+    def model_config(self) -> Any:
+        if not (name := self.metadata.get("model_name")):
+            raise ValueError("its site depends on the model, which it does not name; pass `model`")
+        try:
+            return AutoConfig.from_pretrained(hub_name(name))
+        except OSError:
+            raise ValueError(
+                f"its site depends on the model, and the config of {name} cannot be read"
+            ) from None
+
+    def require_usual_formula(self) -> None:
+        if self.unusual:
+            raise ValueError(f"it sets {min(self.unusual)}, which only SAELens's format has")
+
+    def require_mlp_site(self) -> int:
+        """Its layer, for a format that knows no other site than an MLP's input and raw output."""
+        x_name, y_name = self.metadata.get("hook_name"), self.metadata.get("hook_name_out")
+        if (layer := layer_named(x_name)) is not None:
+            if y_name is None or y_name.endswith("mlp.hook_out"):
+                return layer
+            if y_name == residual_write_hook(layer) and writes_raw_output(self.model_config()):
+                return layer
+        raise ValueError(
+            f"it maps {x_name} to {y_name}, and the format only an MLP's input to its raw output"
+        )
+
+
+def read_note(text: Any) -> dict[str, Any]:
+    """The metadata that `Stored.note` left, if any."""
+    noted = json.loads(text) if isinstance(text, str) else {}
+    if not isinstance(noted, dict) or noted.get(FORMAT_KEY, FORMAT_VERSION) != FORMAT_VERSION:
+        raise ValueError("its metadata has a later format: upgrade sae_lens_transcoders to read it")
+    return {key: value for key, value in noted.items() if type(value) is _NOTED.get(key)}
+
+
+def map_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, and what our note in the header says."""
+    with file.open("rb") as stream:
+        if b"version https://git-lfs" in stream.read(64):
+            raise ValueError(f"{file.name} is a Git LFS pointer; run `git lfs pull`")
+    try:
+        with safe_open(file, "pt") as opened:
+            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+            return tensors, read_note((opened.metadata() or {}).get(NOTE))
+    except SafetensorError as error:
+        raise ValueError(f"{file.name} is truncated or damaged ({error})") from None
+
+
+def compact(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each with a storage of its own, as writers need. Only those that lack one are copied."""
+    starts = [tensor.data_ptr() for tensor in tensors.values()]
+
+    def is_compact(tensor: Tensor) -> bool:
+        fills_storage = (
+            tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+        )
+        return fills_storage and starts.count(tensor.data_ptr()) == 1
+
+    return {
+        name: tensor if is_compact(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
+    """A transcoder that owns these very tensors, put together as SAELens's loaders do it."""
+    if config["architecture"] not in SAE_CLASS_REGISTRY:
+        raise ValueError(f"This transcoder needs the plugin. Is {autoload.DISABLE} set?")
+    return SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
+
+
+def _check_tensors(tensors: dict[str, Tensor]) -> None:
+    if missing := [name for name in TENSORS if name not in tensors]:
+        raise ValueError(f"it has no tensor {missing[0]}")
+    F, d = tensors["W_enc"].shape if tensors["W_enc"].ndim == 2 else (0, 0)
+    shapes = {"W_enc": (F, d), "b_enc": (F,), "W_dec": (F, d), "b_dec": (d,)}
+    shapes |= {"threshold": (F,), "W_skip": (d, d)}
+    for name, tensor in tensors.items():
+        if name not in shapes:
+            raise ValueError(f"it has {name}, for which a transcoder's formula has no place")
+        if tensor.dtype not in _FLOATS:
+            raise ValueError(f"{name} is {tensor.dtype}, not 16- to 64-bit floats")
+        if not F * d or tensor.shape != shapes[name]:
+            found = ", ".join(f"{name} {tuple(t.shape)}" for name, t in tensors.items())
+            raise ValueError(
+                f"its shapes are {found}, not W_enc (F, d), b_enc (F,), W_dec (F, d), b_dec (d,)"
+            )
