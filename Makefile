@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Installed before anything else, because an open range would bring the newest and largest build.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test tutorials lint gpu
 
 demo: .venv/installed
 	.venv/bin/sae-lens-transcoders demo
@@ -12,10 +12,25 @@ test: .venv/installed .venv-tl3/installed
 	.venv-tl3/bin/pytest -n 2 tests/test_sites.py tests/test_splice.py tests/test_evaluation.py \
 		tests/test_interventions.py tests/test_explain.py tests/test_listed.py
 
+# On small real models, which it downloads.
+tutorials: .venv/installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" TUTORIAL_SIZE=0.05 jupyter execute tutorials/*.ipynb
+
+# All that needs a GPU, in the active environment: pip install '.[dev]' there first.
+gpu:
+	$(PYTHON) -m pytest -m gpu
+	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
+	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096 --relu
+	$(STEP) --d_model 768 --d_sae 24576 --k 64 --tokens 4096
+	for dtype in float32 bfloat16; do for script in inference interventions; do \
+		$(PYTHON) benchmarks/$$script.py --device cuda --dtype $$dtype || exit; done; done
+gpu: STEP = $(PYTHON) benchmarks/train_step.py --device cuda
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 # The second environment has TransformerLens 3, the last with HookedTransformer.
 .venv/installed: LENS = transformer-lens>=4

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.analysis.causal import N_RANDOM_VECTORS
-from sae_lens_transcoders.data import demo_prompts
+from sae_lens_transcoders.data import samples
 
 
 class Batch:
@@ -65,9 +65,9 @@ def main():
     flags.add_argument("--pairs", type=int, default=12)
     args = flags.parse_args()
     model = slt.load_model(args.model, "cpu")
-    verbs = demo_prompts.CLEAN_VERBS, demo_prompts.CORRUPT_VERBS
-    requests = demo_prompts.probe_requests()[: args.pairs]
-    pairs = slt.build_pairs(model.tokenizer, requests, *verbs, demo_prompts.TOOLS)
+    verbs = samples.CLEAN_VERBS, samples.CORRUPT_VERBS
+    requests = samples.probe_requests()[: args.pairs]
+    pairs = slt.build_pairs(model.tokenizer, requests, *verbs, samples.TOOLS)
     token = model.tokenizer.convert_tokens_to_ids(args.token)
 
     start = time.perf_counter()

@@ -5,18 +5,13 @@ Counts anonymous memory, which leaves out the mapped pages of the file.
 
 import argparse
 import tempfile
-import threading
 import time
 from pathlib import Path
 
 import torch
-from timing import resident_bytes
+from timing import anonymous_peak
 
 import sae_lens_transcoders as slt
-
-
-def anonymous_bytes():
-    return resident_bytes("RssAnon")
 
 
 def write_file(path, d, d_sae):
@@ -29,20 +24,12 @@ def write_file(path, d, d_sae):
 
 
 def measure(path, dtype):
-    samples, done = [anonymous_bytes()], threading.Event()
-
-    def sample():
-        while not done.wait(0.002):
-            samples.append(anonymous_bytes())
-
-    threading.Thread(target=sample).start()
     start = time.perf_counter()
-    transcoder = slt.load_transcoder(path, dtype=dtype)
+    with anonymous_peak() as peak:
+        transcoder = slt.load_transcoder(path, dtype=dtype)
     taken = time.perf_counter() - start
-    done.set()
-    peak = max(*samples, anonymous_bytes()) - samples[0]
     size = sum(weight.nbytes for weight in transcoder.parameters())
-    print(f"{dtype}: weights {size / 1e9:.2f} GB, peak {peak / size:.3f} x that, {taken:.2f} s")
+    print(f"{dtype}: weights {size / 1e9:.2f} GB, peak {peak[0] / size:.3f} x that, {taken:.2f} s")
 
 
 def main():

@@ -5,7 +5,9 @@ import gc
 import os
 import re
 import statistics
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -40,6 +42,26 @@ def peak_gb(device):
     if device != "cpu":
         return torch.cuda.max_memory_allocated() / 1e9
     return resident_bytes("VmHWM") / 1e9 if _STATUS.exists() else float("nan")
+
+
+@contextmanager
+def anonymous_peak():
+    """Gives a list whose item is how far memory has risen, the mapped pages of files aside."""
+    before, peak, done = resident_bytes("RssAnon"), [0], threading.Event()
+
+    def sample():
+        peak[0] = max(peak[0], resident_bytes("RssAnon") - before)
+
+    def keep_sampling():
+        while not done.wait(0.005):
+            sample()
+
+    threading.Thread(target=keep_sampling).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+    sample()
 
 
 def resident_bytes(kind):

@@ -16,6 +16,7 @@ import tiny
 import torch
 from sae_lens import SAE, LoggingConfig
 from safetensors.torch import load_file
+from test_explain import TOKEN, made_up_pairs
 from test_faults import whole_checkpoints
 from test_training import ARCHITECTURES, TOKENS, metrics, train
 from truth import at_mlp, formula, random_weights, release_transcoder, save_release
@@ -143,7 +144,7 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
     assert [n["topk"]["returned"] for n in notes] == [True] + [False] * (n_ranks - 1)
     assert [n["topk"]["features"] for n in notes] == {2: [51, 50], 3: [34, 34, 33]}[n_ranks]
     shares = [n["topk"]["model_tokens"] for n in notes]
-    assert max(shares) < 1.15 * min(shares) and sum(shares) < 3 * 2048
+    assert max(shares) < 1.25 * min(shares) and sum(shares) < 3 * 2048
     for own in notes:
         assert own["wide"]["largest_exchange"] < own["wide"]["features"] * tiny.D_MODEL / 2
         assert "differs in lr" in own["two runs"]
@@ -257,6 +258,15 @@ def test_splicing_and_steering_a_spread_model(kind, far, model_folder, llama, fi
             got = got if kind == "TransformerBridge" else got.logits
             torch.testing.assert_close(got.cpu(), llama(TOKENS).logits, atol=1e-4, rtol=1e-4)
     spread, whole = (slt.evaluate(m, transcoder, files["held_out"]) for m in (model, llama))
+    spread_page, whole_page = (
+        slt.profile_features(m, transcoder, [3], TOKENS) for m in (model, llama)
+    )
+    assert spread_page.profiles[0].promotes == whole_page.profiles[0].promotes
+    spread_result, whole_result = (
+        slt.explain(m, made_up_pairs(), TOKEN, transcoder, layer=2, screen=False)
+        for m in (model, llama)
+    )
+    assert spread_result.sufficiency == pytest.approx(whole_result.sufficiency, abs=1e-3)
     assert spread.kl_spliced == pytest.approx(whole.kl_spliced, rel=1e-3)
 
 

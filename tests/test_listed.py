@@ -136,14 +136,16 @@ def test_evaluating_and_profiling_at_their_own_site(listed, capsys):
     x, y = (t[:, 1:].flatten(0, 1) for t in truth.pairs())
     explained = 1 - (y - truth.output(x)).square().sum() / (y - y.mean(0)).square().sum()
     (profile,) = slt.profile_features(model, transcoder, [3], TOKENS).profiles
-    assert profile.max_activation == pytest.approx(truth.activations(x)[:, 3].max(), rel=1e-4)
+    assert profile.max_activation == pytest.approx(
+        truth.activations(x)[:, 3].max().item(), rel=1e-4
+    )
 
     with open("rows.json", "w") as file:  # noqa: PTH123
         json.dump(TOKENS.tolist(), file)
     name = model.original_model.name_or_path
     assert main(["eval", source, "--model", name, "--data", "rows.json", "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)
-    assert result["variance_explained"] == pytest.approx(explained, rel=1e-3)
+    assert result["variance_explained"] == pytest.approx(explained.item(), rel=1e-3)
 
 
 def test_explaining_at_their_own_site(listed):

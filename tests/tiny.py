@@ -87,7 +87,10 @@ def _untrained(name):
         case "gemma3":
             eye |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
             config = tf.Gemma3Config(
-                text_config=text | {"head_dim": 8}, vision_config=eye, mm_tokens_per_image=4
+                text_config=text | {"head_dim": 8, "tie_word_embeddings": False},
+                vision_config=eye,
+                mm_tokens_per_image=4,
+                tie_word_embeddings=False,
             )
             return tf.Gemma3ForConditionalGeneration(config)
         case "olmo2":

@@ -15,7 +15,7 @@ from sae_lens_transcoders.analysis.hooks import by_layer
 from sae_lens_transcoders.data.contexts import TokenBatch
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.data.rows import Data
-from sae_lens_transcoders.models.running import MlpInput, mlp_inputs, without_dropout
+from sae_lens_transcoders.models.running import MlpInput, device_of, mlp_inputs, without_dropout
 from sae_lens_transcoders.models.sites import Model, Site, name_of, readout_of, site_of
 from sae_lens_transcoders.ops.statistics import outliers, relative_to_context
 
@@ -172,5 +172,5 @@ def _logit_effects(model: Model, rows: Tensor) -> Tensor:
     inputs = torch.cat(
         [torch.zeros_like(rows[:1]), 10 * torch.nn.functional.normalize(rows, dim=1)]
     )
-    logits = unembed(norm(inputs[None].to(weight)))[0].float()
+    logits = unembed(norm(inputs[None].to(device_of(unembed), weight.dtype)))[0].float()
     return logits[1:] - logits[0]

@@ -3,7 +3,7 @@
 import glob
 import re
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
@@ -32,11 +32,11 @@ class HubPath(NamedTuple):
 
     def download(self, layers: str | None = None, force: bool = False) -> Path:
         """The local path. Of a folder of several, `layers` is a glob for the numbers to fetch."""
-        options = {"revision": self.revision, "force_download": force}
+        options: dict[str, Any] = {"revision": self.revision, "force_download": force}
         try:
             if self.path.endswith(".pt"):
-                return Path(hf_hub_download(self.repo_id, self.path, **options))  # type: ignore[call-overload]
-            root = snapshot_download(self.repo_id, allow_patterns=self._patterns(layers), **options)  # type: ignore[call-overload]
+                return Path(hf_hub_download(self.repo_id, self.path, **options))
+            root = snapshot_download(self.repo_id, allow_patterns=self._patterns(layers), **options)
         except (OSError, ValueError) as error:
             raise OSError(f"Cannot get {self} from the hub: {error}") from error
         return Path(root, self.path)

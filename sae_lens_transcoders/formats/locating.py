@@ -64,7 +64,9 @@ def locate(source: str | Path, layer: int | None = None, several: bool = False) 
     try:
         path = remote.download(str(layer) if layer is not None else "[0-9]*" if several else None)
     except OSError as error:
-        raise OSError(f"{source} is not a file, a folder or a released id.{hint} {error}") from None
+        raise FileNotFoundError(
+            f"{source} is not a file, a folder or a released id.{hint} {error}"
+        ) from None
     if not path.exists() or (path.is_dir() and not _is_one(path) and not transcoders_in(path)):
         _refuse_other_sets(path)
         advice = "pass `layer`, or its path there" if layer is None else f"none for layer {layer}"

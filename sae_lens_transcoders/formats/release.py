@@ -21,7 +21,11 @@ from sae_lens_transcoders.formats.torch_archive import (
 )
 
 FILE_NAME = re.compile(r"transcoder_layer(\d+)\.pt")
-_UNSAID = {"context_size": 128, "prepend_bos": True, "sae_lens_training_version": None}
+_UNSAID: dict[str, Any] = {
+    "context_size": 128,
+    "prepend_bos": True,
+    "sae_lens_training_version": None,
+}
 """The card gives none; these are SAELens's defaults, which its tools need."""
 
 

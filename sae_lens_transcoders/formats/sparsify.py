@@ -74,7 +74,7 @@ def write(folder: Path, transcoders: Sequence[Stored]) -> None:
         del tensors
         (own / CONFIG).write_text(json.dumps(_config(stored) | {"d_in": stored.d_model}))
     metadata = transcoders[0].metadata
-    run = {"sae": _config(transcoders[0]), "hookpoints": hookpoints}
+    run: dict[str, Any] = {"sae": _config(transcoders[0]), "hookpoints": hookpoints}
     run |= {"model": metadata.get("model_name"), "ctx_len": metadata.get("context_size")}
     (folder / RUN_CONFIG).write_text(json.dumps(run, default=str))
 

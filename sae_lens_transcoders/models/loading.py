@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from sae_lens_transcoders.models import precision
+from sae_lens_transcoders.models.running import device_of
 from sae_lens_transcoders.models.sites import Model, name_of
 
 ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
@@ -68,6 +69,8 @@ def load_model(
         loaded = sae_lens.SAETransformerBridge.boot_transformers(
             name, hf_model=model, tokenizer=tokenizer, device=device, dtype=None
         )
+    if loaded is not model and device is None:  # it would take an offloaded embedding's, meta
+        loaded.cfg.device = str(device_of(model))
     if compute_in_float32 and model.dtype.itemsize == 2:
         precision.compute_in_float32(model)
         if loaded is not model:

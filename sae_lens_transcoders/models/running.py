@@ -49,10 +49,10 @@ def without_dropout(model: Model) -> Iterator[None]:
 
 def device_of(module: nn.Module) -> torch.device:
     """Where its first weights compute. Those that `device_map` offloads are on the meta device."""
-    for part in module.modules():
-        if (weight := next(part.parameters(recurse=False), None)) is not None:
-            return torch.device(part._hf_hook.execution_device) if weight.is_meta else weight.device  # type: ignore[union-attr, arg-type]
-    raise ValueError(f"{type(module).__name__} has no weights.")
+    if not (weight := next(module.parameters())).is_meta:
+        return weight.device
+    hooks: list[Any] = [getattr(part, "_hf_hook", None) for part in module.modules()]
+    return next(torch.device(h.execution_device) for h in hooks if getattr(h, "offload", False))
 
 
 def max_positions(model: Model) -> int:

@@ -30,7 +30,7 @@ def _suits_onednn(W: Tensor, *others: Tensor) -> bool:
         and all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in operands)
         and W.numel() >= _MIN_WEIGHTS
         and (W.is_contiguous() or (_HAS_AVX512 and W.T.is_contiguous()))
-        and torch.backends.mkldnn.enabled  # type: ignore[attr-defined]
+        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
     )

@@ -29,7 +29,8 @@ class Ranks:
 
     def __init__(self, host: Any = None, device: str = "cpu") -> None:
         self.host, self._device = host, device
-        self.rank, self.size = (0, 1) if host is None else (host.rank(), host.size())
+        self.rank: int = 0 if host is None else host.rank()
+        self.size: int = 1 if host is None else host.size()
 
     @property
     def is_first(self) -> bool:

@@ -142,9 +142,9 @@ class BatchTopK:
         guess = _largest(self.ranks.joined(_largest(sample, n_sampled)), n_sampled).min()
         for floor in (guess.clamp_min(0), guess.clamp_min(0) / 2, 0.0):
             found = Threshold(floor).select(x, W_enc, b_enc, max_density=1)
-            assert found is not None
-            if sum(self.ranks.gathered(len(found.values))) >= wanted:
+            if found is not None and sum(self.ranks.gathered(len(found.values))) >= wanted:
                 break
+        assert found is not None
         return found
 
 

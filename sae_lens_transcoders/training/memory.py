@@ -28,6 +28,8 @@ from sae_lens_transcoders.training.settings import (
 
 SPREAD = "device_map"
 """Stands for the devices over which a model is spread."""
+_LOADED_LATER = 10**8
+"""Beyond the imports, which this process has too: the tokenizer, and kernels as they are used."""
 _BYTES_PER_ENTRY = 64
 """An active feature's value, gradient and indices, in both orders of the sparse matrix."""
 
@@ -77,8 +79,9 @@ class MemoryEstimate:
             12 * n_layers * self._n_own_weights() + 4 * n_layers * sae.d_in**2
         )
         need[store_device]["shuffle buffer"] = self._buffer()
-        need["cpu"]["Python"] = psutil.Process().memory_info().rss  # it has the run's imports
-        passing = [(device, "step", self._step()), (llm_device, "model's pass", self._pass())]
+        need[llm_device]["model's pass"] = self._pass()  # which allocators keep between passes
+        need["cpu"]["Python"] = psutil.Process().memory_info().rss + _LOADED_LATER
+        passing = [(device, "step", self._step())]
         one_whole = 2 * sae.d_sae * sae.d_in * str_to_dtype(sae.dtype).itemsize
         if rank == 0:
             passing.append(("cpu", "saving", n_layers * one_whole + self._gradient() // 2))

@@ -159,7 +159,11 @@ class TranscoderTrainingRunner:
     def _train(self, stop: threading.Event) -> None:
         size, self._last_saved = self.cfg.train_batch_size_tokens, time.monotonic()
         total, done = self.plan.n_steps * size, self.n_steps * size
-        look = {"unit": "token", "unit_scale": True, "disable": not self.ranks.is_first}
+        look: dict[str, Any] = {
+            "unit": "token",
+            "unit_scale": True,
+            "disable": not self.ranks.is_first,
+        }
         with tqdm(desc="Training", total=total, initial=done, **look) as bar:
             while self.n_steps < self.plan.n_steps:
                 for layer, x, y in self.store.next_batch():

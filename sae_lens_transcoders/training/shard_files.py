@@ -4,6 +4,7 @@ Its Hugging Face layout is plain safetensors, so nothing is unpickled. Importing
 only a job of several ranks needs it.
 """
 
+import warnings
 from pathlib import Path
 
 import torch
@@ -37,7 +38,8 @@ def read_rows(folder: Path, name: str, n_rows: int, ranks: Ranks) -> Rows:
             raise FileNotFoundError("a rank's file is missing")
         own = ranks.share(n_rows)
         part = torch.empty(own.stop - own.start, *stored.size[1:], dtype=stored.properties.dtype)
-        dcp.load({name: _spread(part, n_rows, ranks)}, storage_reader=reader, no_dist=True)
+        with warnings.catch_warnings(action="ignore"):  # that no rank talks to another
+            dcp.load({name: _spread(part, n_rows, ranks)}, storage_reader=reader, no_dist=True)
     except (dcp.CheckpointException, KeyError, OSError, SafetensorError) as error:
         raise ValueError(f"{folder / name} is damaged: {_cause(error)}") from None
     return Rows(part, n_rows)
