@@ -144,7 +144,7 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
     assert [n["topk"]["returned"] for n in notes] == [True] + [False] * (n_ranks - 1)
     assert [n["topk"]["features"] for n in notes] == {2: [51, 50], 3: [34, 34, 33]}[n_ranks]
     shares = [n["topk"]["model_tokens"] for n in notes]
-    assert max(shares) < 1.25 * min(shares) and sum(shares) < 3 * 2048
+    assert max(shares) < 1.25 * min(shares) and sum(shares) < 2 * 2048
     for own in notes:
         assert own["wide"]["largest_exchange"] < own["wide"]["features"] * tiny.D_MODEL / 2
         assert "differs in lr" in own["two runs"]

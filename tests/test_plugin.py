@@ -137,3 +137,4 @@ def test_the_wheel_holds_what_the_plugin_needs(tmp_path):
     wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
     assert wheel.read("sae_lens_transcoders.pth") == b"import sae_lens_transcoders\n"
     assert sum("sae_lens_transcoders/pretrained_yaml/" in name for name in wheel.namelist()) == 4
+    assert sum("sae_lens_transcoders/recipes/" in name for name in wheel.namelist()) == 5

@@ -149,6 +149,21 @@ def test_a_bridge_as_the_model_gives_the_same_run(settings_for, model_folder, sc
     )
 
 
+def test_replaying_the_calibration_changes_nothing_but_the_work(settings_for, monkeypatch, llama):
+    def counted_run():
+        sizes = []
+        with llama.model.embed_tokens.register_forward_hook(
+            lambda _, a, __: sizes.append(a[0].numel())
+        ):
+            return train(settings_for(output_path=None), override_model=llama), sum(sizes)
+
+    replayed, n_tokens = counted_run()
+    monkeypatch.setattr("sae_lens_transcoders.training.replay.MAX_BYTES", 0)
+    plain, n_plain = counted_run()
+    assert_same_weights(replayed, plain)
+    assert n_tokens < 0.6 * n_plain
+
+
 def test_each_of_many_layers_equals_its_own_run(settings_for, files):
     mixed = {"domain_dataset_path": files["tools"], "domain_fraction": 0.1, "outlier_factor": 1.7}
     together = train(settings_for(mixed | {"layers": [3, 0, 2]}))

@@ -1,37 +1,18 @@
 """Endless supplies of MLP inputs: from a corpus through the model, or from an activation cache."""
 
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import datasets
 import torch
 from torch import Tensor
 
-from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout, in_batches, share_of
+from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
-from sae_lens_transcoders.models.running import mlp_inputs
-from sae_lens_transcoders.models.sites import Model, Site
-from sae_lens_transcoders.ops.ranks import ALONE, Ranks
-from sae_lens_transcoders.ops.statistics import relative_to_context
-
-
-class Tokens(NamedTuple):
-    x: Tensor
-    """(tokens, layers, d)"""
-    residual_ratio: Tensor
-    """(tokens, layers): the residual stream's norm, over the median of its context"""
-
-    @classmethod
-    def joined(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
-        return cls(
-            *(torch.cat([t.to(device) for t in field]) for field in zip(*parts, strict=True))
-        )
-
-    def at(self, index: slice | Tensor) -> "Tokens":
-        return Tokens(self.x[index], self.residual_ratio[index])
+from sae_lens_transcoders.training.model_pass import Tokens
 
 
 class Feed:
@@ -72,41 +53,16 @@ class CorpusFeed(Feed):
         source: Source,
         layout: Layout,
         held_out: HeldOutPrompts | None,
-        model: Model,
-        sites: Sequence[Site],
-        tokens_per_pass: int,
-        ranks: Ranks = ALONE,
+        run: Callable[[list[tuple[Context, Tensor]]], list[Tokens]],
     ) -> None:
         super().__init__()
-        self._ranks = ranks
-        self._source, self._layout, self._held_out = source, layout, held_out
-        self._model, self._sites, self._tokens_per_pass = model, sites, tokens_per_pass
+        self._source, self._layout, self._held_out, self._run = source, layout, held_out, run
         self._stream = ContextStream(source, layout, held_out)
 
     def read(self, n_tokens: int) -> list[Tokens]:
-        """All ranks read all the text, and each runs the model on its share."""
-        contexts, ranks = self.contexts(n_tokens), self._ranks
-        if ranks.size == 1:
-            return self._run(contexts)
-        if len(set(ranks.gathered(hash(tuple(tuple(c.tokens) for c, _ in contexts))))) > 1:
-            raise ValueError(f"{self._source} must give all ranks the same rows.")
-        own = share_of(contexts, ranks.rank, ranks.size)
-        # A rank with nothing to do still has to know the activations' shape and dtype.
-        parts = self._run(own) or [self._run(contexts[:1])[0].at(slice(0))]
-        return [Tokens(*map(ranks.joined, Tokens.joined(parts, parts[0].x.device)))]
+        return self._run(self._contexts(n_tokens))
 
-    def _run(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
-        parts = []
-        for batch in in_batches(contexts, self._tokens_per_pass):
-            layers = mlp_inputs(self._model, self._sites, batch.tokens)
-            device = layers[0].x.device
-            xs = [x[batch.counted].to(device) for x, _ in layers]
-            ratios = [relative_to_context(norm, batch.counted).to(device) for _, norm in layers]
-            parts.append(Tokens(torch.stack(xs, dim=1), torch.stack(ratios, dim=1)))
-        return parts
-
-    def contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:
-        """Contexts and their counted tokens. This needs no model."""
+    def _contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:
         contexts = []
         while n_tokens > 0:
             context = next(self._stream, None)

@@ -15,9 +15,11 @@ from sae_lens_transcoders.models.lower_layers import cut_config
 from sae_lens_transcoders.models.sites import architecture_of, require_layer
 from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import tokens_per_chunk
+from sae_lens_transcoders.training import replay
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import ReLUTrainingTranscoderConfig, require
 from sae_lens_transcoders.training.launch import device_of_rank
+from sae_lens_transcoders.training.model_pass import tokens_per_pass
 from sae_lens_transcoders.training.settings import (
     check_settings,
     evaluates,
@@ -132,13 +134,18 @@ class MemoryEstimate:
     def _buffer(self) -> int:
         """While it is refilled, the new tokens, the joined ones and the shuffled ones all exist."""
         n_tokens = max(self._cfg.tokens_per_buffer, self._cfg.train_batch_size_tokens)
-        return 3 * n_tokens * len(self._layers) * self._sae.d_in * self._model_itemsize
+        each = len(self._layers) * self._sae.d_in * self._model_itemsize
+        calibration = min(
+            max(self._sae.calibration_tokens, self._sae.d_sae) * each, replay.MAX_BYTES
+        )
+        return 3 * n_tokens * each + calibration
 
     def _pass(self) -> int:
         cfg, d = self._cfg, self._sae.d_in
         n_tokens = cfg.context_size * min(
             cfg.store_batch_size_prompts, rows_each(cfg.n_sequences_in_buffer, self._n_ranks)
         )
+        n_tokens = tokens_per_pass(n_tokens, torch.device(cfg.llm_device))
         hidden = getattr(self._text, "intermediate_size", 4 * d)
         return n_tokens * (3 * hidden + (6 + len(self._layers)) * d) * self._model_itemsize
 

@@ -139,7 +139,7 @@ class Plan:
                     not isinstance(source.data, Iterator),
                     "Training reads its data more than once, so it cannot be an iterator",
                 )
-                CorpusFeed(source, self.layout, self.held_out_from(name), None, [], 0).contexts(1)
+                CorpusFeed(source, self.layout, self.held_out_from(name), lambda _: []).read(1)
         for path in self.cfg.sae.eval_dataset_paths:
             require(next(ContextStream(Source(path), self.layout), None), f"{path} has no tokens")
 

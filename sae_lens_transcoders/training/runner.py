@@ -100,7 +100,8 @@ class TranscoderTrainingRunner:
             layer: Calibration(trainer.module, n_tokens, self.cfg.seed, self.plan.starts[layer])
             for layer, trainer in self.trainers.items()
         }
-        store = Store(self.plan, self.model)
+        store = Store(self.plan, self.model, self.store.model_pass)
+        store.model_pass.replay.is_recording = True
         with tqdm(desc="Calibrating", unit="batch", disable=not self.ranks.is_first) as bar:
             while waiting:
                 for layer, x, y in store.next_batch():
@@ -109,6 +110,7 @@ class TranscoderTrainingRunner:
                     elif layer in waiting:
                         waiting[layer].add(x, y)
                 bar.update()
+        store.model_pass.replay.is_recording = False
 
     def save_checkpoint(self, prefix: str = "") -> Path:
         """A folder that resumes the run, and that also loads as the transcoder so far."""

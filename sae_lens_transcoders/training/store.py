@@ -19,7 +19,8 @@ from sae_lens_transcoders.models.running import device_of
 from sae_lens_transcoders.models.sites import Model, Site, mlp_site
 from sae_lens_transcoders.ops.statistics import outliers
 from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
-from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed, Tokens
+from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed
+from sae_lens_transcoders.training.model_pass import ModelPass, Tokens
 from sae_lens_transcoders.training.plan import Plan
 
 
@@ -60,12 +61,14 @@ class Pool:
 
 
 class Store:
-    def __init__(self, plan: Plan, model: Model) -> None:
+    def __init__(self, plan: Plan, model: Model, model_pass: ModelPass | None = None) -> None:
         self._plan, self._cfg = plan, plan.cfg
         self._sites = [mlp_site(model, layer) for layer in plan.layers]
+        max_tokens = self._cfg.store_batch_size_prompts * self._cfg.context_size
+        self.model_pass = model_pass or ModelPass(model, self._sites, max_tokens, plan.ranks)
         self._pools = {
             name: Pool(
-                self._feed(name, model),
+                self._feed(name),
                 math.ceil(share * self._cfg.tokens_per_buffer),
                 self._cfg.activations_mixing_fraction,
                 f"{self._cfg.seed}/{name}",
@@ -75,17 +78,15 @@ class Store:
         }
         self._outliers = {layer: Counter[str]() for layer in plan.layers}
 
-    def _feed(self, name: str, model: Model) -> Feed:
+    def _feed(self, name: str) -> Feed:
         cfg, plan, site = self._cfg, self._plan, self._sites[0]
         if name == GENERAL and cfg.use_cached_activations:
             dtype = next(site.mlp.parameters()).dtype
             return CacheFeed(
                 cfg.cached_activations_path, plan.layout, plan.layers, site.d_model, dtype
             )
-        tokens_per_pass = cfg.store_batch_size_prompts * cfg.context_size
-        source, held_out = plan.sources[name], plan.held_out_from(name)
         return CorpusFeed(
-            source, plan.layout, held_out, model, self._sites, tokens_per_pass, plan.ranks
+            plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass
         )
 
     def next_batch(self) -> Iterator[tuple[int, Tensor, Tensor]]:

@@ -1,0 +1,68 @@
+"""Run the model on contexts, as far as the MLP inputs that training needs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sae_lens_transcoders.data.contexts import Context, in_batches, share_of
+from sae_lens_transcoders.models.running import device_of, mlp_inputs
+from sae_lens_transcoders.models.sites import Model, Site
+from sae_lens_transcoders.ops.ranks import Ranks
+from sae_lens_transcoders.ops.statistics import relative_to_context
+from sae_lens_transcoders.training.replay import Replay
+
+
+class Tokens(NamedTuple):
+    x: Tensor
+    """(tokens, layers, d)"""
+    residual_ratio: Tensor
+    """(tokens, layers): the residual stream's norm, over the median of its context"""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
+        return cls(
+            *(torch.cat([t.to(device) for t in field]) for field in zip(*parts, strict=True))
+        )
+
+    def at(self, index: slice | Tensor) -> "Tokens":
+        return Tokens(self.x[index], self.residual_ratio[index])
+
+
+class ModelPass:
+    """Turns contexts into their MLP inputs. Each rank runs a share, and all get the whole."""
+
+    def __init__(self, model: Model, sites: Sequence[Site], max_tokens: int, ranks: Ranks) -> None:
+        self._model, self._sites, self._ranks = model, sites, ranks
+        self._max_tokens = tokens_per_pass(max_tokens, device_of(sites[0].mlp))
+        self.replay = Replay[list[Tokens]]()
+
+    def __call__(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
+        text = tuple((c.is_conversation, *c.tokens) for c, _ in contexts)
+        if len(set(self._ranks.gathered(hash(text)))) > 1:
+            raise ValueError("All ranks must be given the same rows, which they then share out.")
+        return self.replay.result(text, lambda: self._shared_out(contexts))
+
+    def _shared_out(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
+        if (ranks := self._ranks).size == 1:
+            return self._run(contexts)
+        own = share_of(contexts, ranks.rank, ranks.size)
+        # A rank with nothing to do still has to know the activations' shape and dtype.
+        parts = self._run(own) or [self._run(contexts[:1])[0].at(slice(0))]
+        return [Tokens(*map(ranks.joined, Tokens.joined(parts, parts[0].x.device)))]
+
+    def _run(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
+        parts = []
+        for batch in in_batches(contexts, self._max_tokens):
+            layers = mlp_inputs(self._model, self._sites, batch.tokens)
+            device = layers[0].x.device
+            xs = [x[batch.counted].to(device) for x, _ in layers]
+            ratios = [relative_to_context(norm, batch.counted).to(device) for _, norm in layers]
+            parts.append(Tokens(torch.stack(xs, dim=1), torch.stack(ratios, dim=1)))
+        return parts
+
+
+def tokens_per_pass(wanted: int, device: torch.device) -> int:
+    """A CPU is faster with small passes, whose activations stay in its cache."""
+    return min(wanted, 1024) if device.type == "cpu" else wanted

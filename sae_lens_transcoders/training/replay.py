@@ -1,0 +1,27 @@
+"""Training starts on the text that calibration has just read, which need not be run twice."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+MAX_BYTES = 2**28
+"""It is short runs that gain, and their calibration fits."""
+
+Parts = TypeVar("Parts", bound=Sequence[Sequence[Tensor]])
+
+
+class Replay(Generic[Parts]):
+    def __init__(self) -> None:
+        self.is_recording, self._n_bytes = False, 0
+        self._kept: dict[Hashable, Parts] = {}
+
+    def result(self, key: Hashable, compute: Callable[[], Parts]) -> Parts:
+        """What was recorded is given once, and then forgotten."""
+        if not self.is_recording:
+            return self._kept.pop(key) if key in self._kept else compute()
+        parts = compute()
+        self._n_bytes += sum(tensor.nbytes for part in parts for tensor in part)
+        if self._n_bytes <= MAX_BYTES:
+            self._kept[key] = parts
+        return parts
