@@ -42,27 +42,19 @@ def cases(model, ours, features):
 
 
 def compare(work, model, stock, tokens, hooks, edit, device):
-    edits = [(name, edit) for name in model_hooks(model, stock)] if edit else []
     mine = partial(model.run_with_hooks, tokens, fwd_hooks=hooks)
-
-    def theirs():
-        with model.saes([stock], use_error_term=True):
-            return model.run_with_hooks(tokens, fwd_hooks=edits)
-
-    torch.testing.assert_close(mine(), theirs(), atol=0.05, rtol=0.05)
+    with model.saes([stock], use_error_term=True):
+        edits = [(name, edit) for name in model.hook_dict if edit and name.endswith("acts_post")]
+        theirs = partial(model.run_with_hooks, tokens, fwd_hooks=edits)
+        expected, stock_s = theirs(), seconds(theirs, device)
+    torch.testing.assert_close(mine(), expected, atol=0.05, rtol=0.05)
     alone = seconds(partial(model, tokens), device, 31)
-    # At least a fiftieth of the model's time, below which the difference is noise.
-    ours_s = max(seconds(mine, device, 31 if tokens.numel() < 64 else 7) - alone, alone / 50)
-    stock_s = seconds(theirs, device, 3, warm_ups=0) - alone
+    ours_s, noise = seconds(mine, device, 15) - alone, alone / 20
+    ratio = f"{'over ' if ours_s < noise else ''}{(stock_s - alone) / max(ours_s, noise):.1f} x"
     print(
         f"{work}, {tokens.numel()} tokens: ours {1e3 * ours_s:.2f} ms, "
-        f"stock {1e3 * stock_s:.1f} ms, {stock_s / ours_s:.1f} x"
+        f"stock {1e3 * (stock_s - alone):.1f} ms, {ratio}"
     )
-
-
-def model_hooks(model, stock):
-    with model.saes([stock]):
-        return [name for name in model.hook_dict if name.endswith("hook_sae_acts_post")]
 
 
 def main():

@@ -76,7 +76,7 @@ def choose_sparsify_decoder(device):
 
 def hardware(device):
     if device == "cpu":
-        return f"{torch.get_num_threads()} CPU threads"
+        return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
     return torch.cuda.get_device_name()
 
 

@@ -107,9 +107,11 @@ def main():
     flags.add_argument("--relu", action="store_true", help="ReLU at an L0 of k; sparsify has none")
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     flags.add_argument("--repeats", type=int, default=5)
+    flags.add_argument("--no_onednn", action="store_true", help="use MKL, as the peers do")
     flags.add_argument("--json", action="store_true")
     args = flags.parse_args()
 
+    torch.backends.mkldnn.enabled = not args.no_onednn
     builders = {"ours": ours, "sparsify": sparsify, "sae_lens": stock, "encoder": encoder_product}
     if args.relu:
         del builders["sparsify"]
@@ -118,6 +120,8 @@ def main():
         times[name], peaks[name] = measure(build, args)
         peak = f", peak {peaks[name]:.2f} GB"
         print(f"{name:9} {times[name]:.4f} s, {times[name] / times['ours']:.2f} x ours{peak}")
+    state = 32 * args.d_sae * args.d_model / 1e9
+    print(f"ours beyond weights, gradients and Adam's state: {peaks['ours'] - state:.2f} GB")
     if args.json:
         print(json.dumps({"seconds": times, "peak_gb": peaks, "hardware": hardware(args.device)}))
 

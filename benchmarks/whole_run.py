@@ -66,6 +66,8 @@ def sparsify(args, layers, folder, optimizer):
         trainer = Trainer(cfg, tokens, model.to(args.device))
         for group in trainer.optimizers[0].param_groups if optimizer == "adam" else ():
             group["fused"] = True
+        # Like ours, it saves just the weights.
+        trainer.save = lambda: [c.save_to_disk(Path(folder, n)) for n, c in trainer.saes.items()]
         trainer.fit()
         torch.set_float32_matmul_precision("highest")  # `fit` lowers it for the whole process
 

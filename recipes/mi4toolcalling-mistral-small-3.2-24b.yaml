@@ -23,3 +23,4 @@ lr_decay_steps: 5000
 device: cuda
 autocast: true
 checkpoint_every_minutes: 60
+log_to_wandb: false  # its evaluations would take rank 0 of eight past 80 GB

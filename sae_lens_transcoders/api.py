@@ -19,11 +19,13 @@ from sae_lens_transcoders.analysis.interventions import (
     swap_features,
 )
 from sae_lens_transcoders.analysis.vector import Vector, add_vector
+from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs
 from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.running import hooked
+from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.plugin import register_releases
 from sae_lens_transcoders.report.pages import explain, profile_features, trace_circuit
 from sae_lens_transcoders.training.config import (

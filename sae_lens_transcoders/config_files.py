@@ -20,7 +20,7 @@ def read_config(file: Path) -> dict[str, Any]:
             raise ValueError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB for settings.")
     try:
         settings = json.loads(data) if kind == "JSON" else yaml.load(data, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+    except Exception as error:  # PyYAML lets all kinds escape, as for `!!bool x`
         raise ValueError(f"{file} is not valid {kind}: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file} must map names to values.")
@@ -50,5 +50,5 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
 
 
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"\d+\.?\d*[eE][-+]?\d+$"), None
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None
 )

@@ -1,4 +1,4 @@
-"""Atomic writes, and the files that come with the package."""
+"""Atomic writes, versions of formats, and the files that come with the package."""
 
 import os
 import shutil
@@ -17,6 +17,13 @@ def shipped(name: str) -> Path:
     """A folder of ours: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return next(filter(Path.is_dir, (package / name, package.parent / name)))
+
+
+def require_known_version(version: object, latest: int, what: object) -> None:
+    if type(version) is not int or version > latest:
+        raise ValueError(
+            f"{what} has format {version!r:.20}: upgrade sae_lens_transcoders to read it."
+        )
 
 
 def free_name(path: Path) -> Path:

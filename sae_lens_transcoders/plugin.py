@@ -68,7 +68,10 @@ def register_releases(file: str | Path) -> list[str]:
     `SAE.from_pretrained` and `load_transcoder` then know them. With `conversion_func:
     sae_lens_transcoders`, a `path` may be in any format that `load_transcoder` reads.
     """
-    entries = add_to_catalog(Path(file).expanduser(), taken=get_pretrained_saes_directory())
+    directory, before = get_pretrained_saes_directory(), {entry.release for entry in catalog()}
+    entries = add_to_catalog(Path(file).expanduser(), taken=directory)
+    for name in before - {entry.release for entry in catalog()}:
+        del directory[name]
     _list(entries)
     return list(dict.fromkeys(entry.release for entry in entries))
 
@@ -88,8 +91,12 @@ def _list(all_entries: list[Released]) -> None:
             expected_var_explained={e.id: e.variance_explained or math.nan for e in entries},
             expected_l0={e.id: e.l0 or math.nan for e in entries},
             neuronpedia_id={e.id: e.neuronpedia for e in entries},
-            norm_scaling_factor={},
-            config_overrides=entries[0].config_overrides,
+            norm_scaling_factor={
+                e.id: e.norm_scaling_factor for e in entries if e.norm_scaling_factor
+            },
+            repo_type=entries[0].repo_type,
+            # Loaders are told the file alone, which two releases may share.
+            config_overrides=entries[0].config_overrides | {"release": name},
         )
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from sae_lens_transcoders.files import staged
 from sae_lens_transcoders.ops.code import Code, DenseCode, encode
-from sae_lens_transcoders.ops.select import Threshold, TopK, joined, tokens_per_chunk
+from sae_lens_transcoders.ops.select import Threshold, TopK, concatenated, tokens_per_chunk
 
 
 class _SparseConfig(sae_lens.TranscoderConfig):
@@ -153,16 +153,29 @@ def _can_be_sparse(transcoder: sae_lens.Transcoder) -> bool:
     return activation_of(transcoder) is not None and not is_hooked(transcoder)
 
 
+def chunks(transcoder: sae_lens.Transcoder, x: Tensor) -> tuple[Tensor, ...]:
+    """x (tokens, d_in) where the transcoder is, in parts whose pre-activations fit in memory."""
+    x = x.to(transcoder.device, transcoder.dtype)
+    return x.split(tokens_per_chunk(transcoder.cfg.d_sae, x.device))
+
+
+def code_of(
+    transcoder: sae_lens.Transcoder, x: Tensor, activation: TopK | Threshold | None
+) -> Code:
+    if activation is None:
+        return DenseCode(transcoder.encode(x))
+    return encode(x, transcoder.W_enc.T, transcoder.b_enc, activation)
+
+
 def run_in_chunks(transcoder: sae_lens.Transcoder, x: Tensor) -> Iterator[tuple[Tensor, Code]]:
     """The output and the code for x (tokens, d_in), a bounded number of tokens at a time."""
     activation = None if is_hooked(transcoder) else activation_of(transcoder)
-    x = x.to(transcoder.device, transcoder.dtype)
-    for part in x.split(tokens_per_chunk(transcoder.cfg.d_sae, x.device)):
+    for part in chunks(transcoder, x):
         if activation is None:
             output, acts = transcoder.forward_with_activations(part)
             yield output, DenseCode(acts)
             continue
-        code = encode(part, transcoder.W_enc.T, transcoder.b_enc, activation)
+        code = code_of(transcoder, part, activation)
         output = code.decode(transcoder.W_dec) + transcoder.b_dec
         if isinstance(transcoder, sae_lens.SkipTranscoder):
             output = output + part @ transcoder.W_skip.T
@@ -174,4 +187,4 @@ def predict(transcoder: sae_lens.Transcoder, x: Tensor) -> Tensor:
     if not _can_be_sparse(transcoder):
         return transcoder(x.to(transcoder.device))
     outputs = [output for output, _ in run_in_chunks(transcoder, x.reshape(-1, x.shape[-1]))]
-    return joined(outputs).reshape(*x.shape[:-1], transcoder.cfg.d_out)
+    return concatenated(outputs).reshape(*x.shape[:-1], transcoder.cfg.d_out)

@@ -19,11 +19,13 @@ from safetensors.torch import load_file
 from test_explain import TOKEN, made_up_pairs
 from test_faults import whole_checkpoints
 from test_training import ARCHITECTURES, TOKENS, metrics, train
+from transformers import MistralConfig
 from truth import at_mlp, formula, random_weights, release_transcoder, save_release
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
 from sae_lens_transcoders.files import shipped
+from sae_lens_transcoders.training import launch
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 
 # Many runs in one job, because starting a job takes longer than they do.
@@ -128,12 +130,16 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
             for name, (sae, changes) in cases.items()
         }
 
-    refused = {
+    others = {
+        "logging alone": [
+            settings_for(logger=logger, n_checkpoints=1, n_eval_batches=1, output_path=None),
+            *[settings_for(output_path=None)] * 2,
+        ],
         "two runs": [settings_for(lr=rate) for rate in (1e-3, 1e-4)],
         "too narrow": settings_for({"d_sae": 1, "k": 1}),
         "taken": settings_for(output_path="many/topk"),
     }
-    notes = run_on_ranks(n_ranks, runs("many") | refused)
+    notes = run_on_ranks(n_ranks, runs("many") | others)
     for cfg in runs("one").values():
         train(cfg)
     assert_same_run("many", "one")
@@ -147,6 +153,7 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
     assert max(shares) < 1.25 * min(shares) and sum(shares) < 2 * 2048
     for own in notes:
         assert own["wide"]["largest_exchange"] < own["wide"]["features"] * tiny.D_MODEL / 2
+        assert own["logging alone"]["features"] > 0
         assert "differs in lr" in own["two runs"]
         assert "leaves nothing for the last" in own["too narrow"]
         assert "already holds a result" in own["taken"]
@@ -196,6 +203,9 @@ def test_a_rank_that_dies_ends_the_job_and_leaves_a_checkpoint(victim, number, m
             time.sleep(0.3)
             ranks = {p.environ()["RANK"]: p for p in psutil.Process(job.pid).children()}
             ranks[str(victim)].send_signal(number)
+            if number == signal.SIGTERM:  # again, as when torchrun passes on what all were sent
+                time.sleep(0.01)
+                ranks[str(victim)].send_signal(number)
             errors = job.communicate(timeout=60)[1]
         finally:
             job.terminate()
@@ -312,7 +322,16 @@ def test_a_recipe_has_its_releases_layers_and_fits_a_plan(recipe, capsys, monkey
 
     monkeypatch.setattr(tiny, "N_LAYERS", 40)
     tiny.model("llama").config.save_pretrained("bare")
-    flags = ["--config", recipe.stem, "--model_name", "bare", "--llm_device", "cuda:4"]
+    flags = [
+        "--config",
+        recipe.stem,
+        "--model_name",
+        "bare",
+        "--llm_device",
+        "cuda:4",
+        "--log_to_wandb",
+        "True",
+    ]
     one, four = (dry_run(capsys, *flags, "--ranks", n) for n in "14")
     assert four[0, "cuda:4"]["model"] > four[1, "cuda:5"]["model"]
     assert four[1, "cuda:1"]["weights and Adam"] == pytest.approx(
@@ -320,3 +339,20 @@ def test_a_recipe_has_its_releases_layers_and_fits_a_plan(recipe, capsys, monkey
     )
     assert main(["train", "--dry_run", "--ranks", "4", *flags]) == 0
     assert "each of 1 to 3" in capsys.readouterr().out
+
+
+def test_the_mistral_recipe_fits_eight_80_gb_cards(capsys):
+    sizes = {"hidden_size": 5120, "intermediate_size": 32_768, "num_hidden_layers": 40}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    MistralConfig(vocab_size=131_072, dtype="bfloat16", **sizes, **heads).save_pretrained("bare")
+    flags = ["--config", "mi4toolcalling-mistral-small-3.2-24b", "--model_name", "bare"]
+    needs = dry_run(capsys, *flags, "--ranks", "8")
+    assert 50e9 < sum(needs[0, "cuda:0"].values()) < 75e9
+
+
+def test_each_rank_counts_its_gpus_on_from_the_first():
+    options = {"device_map": {"a": 0, "b": "cuda:4", "c": "cpu"}, "max_memory": {"0": 5, "cpu": 9}}
+    assert launch._own_placement(options, 2) == {
+        "device_map": {"a": 2, "b": "cuda:6", "c": "cpu"},
+        "max_memory": {2: 5, "cpu": 9},
+    }

@@ -214,7 +214,12 @@ def test_what_a_format_cannot_express_is_refused_and_nothing_is_overwritten(caps
     save_folder("nameless", "relu", metadata={"model_name": None})
     save_folder("mixed/blocks.0.mlp", "relu"), save_folder("mixed/blocks.1.mlp", "relu_skip", 1)
     save_folder("rescaled", rescale_acts_by_decoder_norm=True)
+    save_folder("twice/blocks.0.mlp"), save_folder("twice/blocks.1.mlp", layer=0)
+    save_folder("across", "relu", metadata={"hook_name_out": "blocks.5.mlp.hook_out"})
     for source, destination, to, cause in [
+        ("twice", "out", "sae_lens", r"layers \[0, 0\], not one each"),
+        ("across", "out", "release", "only an MLP's input to its raw output"),
+        ("across", "out", "circuit_tracer", "not hooks of one layer"),
         ("late", "out", "circuit_tracer", r"every layer from 0 up, and this has \[2\]"),
         ("nameless", "out", "circuit_tracer", "pass `model`"),
         ("mixed", "out", "circuit_tracer", "must share"),
@@ -226,7 +231,7 @@ def test_what_a_format_cannot_express_is_refused_and_nothing_is_overwritten(caps
     ]:
         with pytest.raises((ValueError, OSError), match=cause):
             slt.convert(source, destination, to)
-    assert len(list(Path().iterdir())) == 4
+    assert len(list(Path().iterdir())) == 6
     assert slt.load_transcoder(
         slt.convert("rescaled", "out", "sae_lens")
     ).cfg.rescale_acts_by_decoder_norm
@@ -273,6 +278,7 @@ DAMAGE = {
     "a list": (lambda c, w: c.write_text("[]"), "must map names"),
     "nested": (lambda c, w: c.write_text("[" * 100_000), "not valid"),
     "aliases": (lambda c, w: c.write_text(BOMB), "not valid"),
+    "tagged": (lambda c, w: c.write_text("a: !!bool x"), "not valid"),
     "huge": (lambda c, w: c.write_text(" " * 2**21), "over the limit"),
 }
 
@@ -341,7 +347,9 @@ def test_only_the_wanted_layer_is_fetched_from_the_hub(to, monkeypatch):
     kind = "relu" if to == "circuit_tracer" else "topk"
     expected = [save_folder(f"in/blocks.{layer}.mlp", kind, layer) for layer in range(12)]
     slt.convert("in", "remote/set", to)
-    Path("remote/set/optimizer_0.pt").touch()
+    Path("remote/set/layer_1_old").mkdir()
+    for name in ("optimizer_0.pt", "layer_1_old/examples.safetensors"):
+        Path("remote/set", name).touch()
     names = [str(f.relative_to("remote")) for f in Path("remote").rglob("*") if f.is_file()]
 
     def snapshot_download(repo_id, allow_patterns, revision, **_):
@@ -357,7 +365,7 @@ def test_only_the_wanted_layer_is_fetched_from_the_hub(to, monkeypatch):
     with pytest.raises(ValueError, match="pass `layer`"):
         slt.load_transcoder("org/repo/set@v2")
     assert_gives(slt.load_transcoders("hf://org/repo/set@v2")[11], expected[11])
-    assert not Path("cache/set/optimizer_0.pt").exists()
+    assert sum(f.suffix in (".pt", ".safetensors") for f in Path("cache").rglob("*")) == 12
 
 
 def test_a_slip_in_a_local_path_does_not_go_to_the_hub(monkeypatch):
@@ -419,6 +427,15 @@ def test_a_user_registers_a_release(monkeypatch):
             )
             assert_gives(SAE.from_pretrained("mine", "blocks.0.mlp"), expected)
             assert [one.cfg.k for one in slt.load_transcoders("mine")] == [20, 7]
+            Path("other.yaml").write_text(MINE.replace("mine", "other").replace("k: 7", "k: 9"))
+            slt.register_releases("other.yaml")
+            assert [SAE.from_pretrained(n, "blocks.4.mlp").cfg.k for n in ("mine", "other")] == [
+                7,
+                9,
+            ]
+            Path("other.yaml").write_text("{}")
+            slt.register_releases("other.yaml")
+            assert "other" not in get_pretrained_saes_directory()
         finally:
             del get_pretrained_saes_directory()["mine"]
         program = (

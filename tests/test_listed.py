@@ -13,7 +13,7 @@ from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_direc
 from safetensors.torch import save_file
 from stand_in_hub import repository
 from test_explain import TOKEN, made_up_pairs
-from truth import activations, random_weights
+from truth import activations, random_weights, release_transcoder
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
@@ -175,10 +175,8 @@ def test_explaining_at_their_own_site(listed):
 
 
 def test_explain_refuses_an_output_that_is_normed_before_it_is_written(model_folder):
-    from truth import release_transcoder
-
     model = slt.load_model(model_folder("gemma2"), "cpu")
-    with pytest.raises(ValueError, match="which joins the residual stream"):
+    with pytest.raises(ValueError, match="features are attributed at"):
         slt.explain(model, made_up_pairs(), TOKEN, release_transcoder()[0], screen=False)
 
 
@@ -188,3 +186,40 @@ def test_their_names_and_slips_in_them():
         slt.load_transcoder("mwhana-qwen3-8b-transcoder/layer_24")
     with pytest.raises(ValueError, match=r"Did you mean layer_24\?"):
         slt.load_transcoder("mwhanna-qwen3-8b-transcoders/Layer24")
+
+
+def test_a_site_that_is_not_ours_is_neither_fine_tuned_nor_attributed_unseen(listed, settings_for):
+    model, transcoder, truth, _ = listed
+    cfg = settings_for(
+        slt.ReLUTrainingTranscoderConfig(), model_name=model.original_model.name_or_path
+    )
+    if truth.name == "qwen3":
+        assert slt.TranscoderTrainingRunner(cfg, override_sae=transcoder).plan.layers == [1]
+        return
+    transcoder.threshold.data.fill_(0.1)
+    cfg.sae = slt.BatchTopKTrainingTranscoderConfig(k=8)
+    with pytest.raises(ValueError, match="We train from an MLP's input to its raw output"):
+        slt.TranscoderTrainingRunner(cfg, override_sae=transcoder)
+    if truth.name == "gemma2":
+        seen = (contrast := slt.Contrast(model, made_up_pairs(), TOKEN)).observe(sweep=False)
+        with pytest.raises(ValueError, match="which was not observed"):
+            slt.Attribution(seen, contrast.fit_vector(seen, 2), {1: transcoder}, 1.0)
+
+
+def test_promoted_tokens_pass_through_gemmas_second_norm(model_folder):
+    plain, (transcoder, weights) = tiny.model("gemma2"), release_transcoder()
+    gains = (1 + plain.model.layers[1].post_feedforward_layernorm.weight) * (
+        1 + plain.model.norm.weight
+    )
+    best = (plain.lm_head.weight[:261] @ (gains * weights["W_dec"][3])).topk(8).indices
+    page = slt.profile_features(
+        slt.load_model(model_folder("gemma2"), "cpu"), transcoder, [3], TOKENS
+    )
+    assert page.profiles[0].promotes == [tiny.tokenizer().decode([token]) for token in best]
+
+
+def test_an_input_hook_that_does_not_fire_in_time_is_named(model_folder):
+    model, (transcoder, _) = slt.load_model(model_folder(), "cpu"), release_transcoder()
+    transcoder.cfg.metadata.hook_name = "blocks.1.hook_resid_pre"
+    with pytest.raises(ValueError, match="does not fire between"):
+        model.run_with_hooks(TOKENS, fwd_hooks=slt.splice(model, transcoder))

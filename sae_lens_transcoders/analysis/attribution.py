@@ -41,7 +41,11 @@ class Write(NamedTuple):
 def split_write(
     transcoder: Transcoder, x: Tensor, y: Tensor, direction: Tensor, residual_scale: float = 1.0
 ) -> Write:
-    """For x and y (tokens, d_model), and a direction (d_model,) in the residual stream."""
+    """Split an MLP's mean write along a direction into features (d_sae,), bias, skip and error.
+
+    x and y are (tokens, d_model), and `direction` is (d_model,), in the residual stream.
+    `residual_scale` is what the model multiplies y by as it adds it there.
+    """
     readout = residual_scale * direction.float().cpu()
 
     def along(rows: Tensor) -> Tensor:
@@ -49,16 +53,16 @@ def split_write(
             [part.float() @ readout.to(part.device) for part in rows.split(8192)]
         ).cpu()
 
-    outputs, codes = zip(*run_in_chunks(transcoder, x), strict=True)
-    sums = [code.to_sparse().float().sum(0).to_dense().cpu() for code in codes]
-    activations = torch.stack(sums).sum(0) / len(x)
+    activations, predicted = torch.zeros(transcoder.cfg.d_sae), 0.0
+    for output, code in run_in_chunks(transcoder, x):
+        activations += code.to_sparse().float().sum(0).to_dense().cpu() / len(x)
+        predicted += float(along(output).sum()) / len(x)
     beta = along(decoder_rows(transcoder, slice(None)))
     total, bias = float(along(y).mean()), float(along(transcoder.b_dec[None]))
     skip = 0.0
     if hasattr(transcoder, "W_skip"):
         skip = float(along(x.to(transcoder.W_skip) @ transcoder.W_skip.T).mean())
-    error = total - float(along(torch.cat(outputs)).mean())
-    return Write(total, activations * beta, bias, skip, error, activations, beta)
+    return Write(total, activations * beta, bias, skip, total - predicted, activations, beta)
 
 
 @dataclass(frozen=True)
@@ -92,12 +96,18 @@ class LayerShares:
 
 
 class Attribution:
-    """Features ranked on the training pairs, with a control for each of the strongest."""
+    """Features ranked on the training pairs, with a control for each of the strongest.
+
+    `seen` is from `Contrast.observe`, `transcoders` are by layer, and `scale` is the contrast's
+    `residual_scale`. It gives `ranked`, a list of features, and `layers`, each MLP's shares.
+    """
 
     def __init__(
         self, seen: Observation, vector: Vector, transcoders: Mapping[int, Transcoder], scale: float
     ) -> None:
         self.transcoders = transcoders
+        for transcoder in transcoders.values():
+            seen.contrast.require_observed(transcoder)
         self._writes = {
             layer: [
                 split_write(transcoder, side.x[:, layer], side.y[:, layer], vector.direction, scale)

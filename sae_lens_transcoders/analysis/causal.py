@@ -64,7 +64,10 @@ class SweepPoint:
 
 
 def patching_sweep(seen: Observation) -> list[SweepPoint]:
-    """Patch recovery at each layer: `effect.flips` is the paper's r."""
+    """Patch recovery at each layer: `effect.flips` is the paper's r.
+
+    `seen` is from `Contrast.observe`. There is a point for each layer from 1 up.
+    """
     layers = sorted(name for name in seen.corrupt.edited if isinstance(name, int))
     return [SweepPoint(layer, effect(seen, seen.corrupt, layer)) for layer in layers]
 
@@ -89,7 +92,10 @@ class Formation:
 
 
 def formation(seen: Observation, vector: Vector, residual_scale: float) -> Formation:
-    """What each earlier block's attention and MLP add along the vector, on these pairs."""
+    """What each earlier block's attention and MLP add along the vector, on these pairs.
+
+    Both are lists of `vector.layer` numbers. `residual_scale` is the contrast's.
+    """
 
     def along(name: str) -> Tensor:
         difference = getattr(seen.clean, name) - getattr(seen.corrupt, name)
@@ -125,7 +131,10 @@ class VectorScores:
 
 
 def score_vector(contrast: Contrast, vector: Vector, screen: bool = True) -> VectorScores:
-    """Sufficiency, necessity, their controls and patch recovery, on the held-out pairs."""
+    """Sufficiency, necessity, their controls and patch recovery, on the held-out pairs.
+
+    The vector (d_model,) is applied at each prompt's last token. Each score has its interval.
+    """
     seen = contrast.intervene(*vector_edits(vector))
     return vector_scores(usable(seen, screen, "held-out"), vector.layer)
 

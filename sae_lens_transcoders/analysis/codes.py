@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from sae_lens import Transcoder
 from torch import Tensor
 
-from sae_lens_transcoders.ops.code import Code, DenseCode, encode
-from sae_lens_transcoders.ops.select import Threshold, tokens_per_chunk
-from sae_lens_transcoders.transcoder import activation_of
+from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.select import Threshold
+from sae_lens_transcoders.transcoder import activation_of, chunks, code_of
 
 
 def activations_of(transcoder: Transcoder, x: Tensor, features: Tensor) -> Tensor:
@@ -25,12 +25,7 @@ def activations_of(transcoder: Transcoder, x: Tensor, features: Tensor) -> Tenso
 
 def codes(transcoder: Transcoder, x: Tensor) -> Iterator[Code]:
     """The code of x (tokens, d_in), a bounded number of tokens at a time."""
-    activation, x = activation_of(transcoder), x.to(transcoder.device, transcoder.dtype)
-    for part in x.split(tokens_per_chunk(transcoder.cfg.d_sae, x.device)):
-        if activation is None:
-            yield DenseCode(transcoder.encode(part))
-        else:
-            yield encode(part, transcoder.W_enc.T, transcoder.b_enc, activation)
+    return (code_of(transcoder, part, activation_of(transcoder)) for part in chunks(transcoder, x))
 
 
 def sparse_code(transcoder: Transcoder, x: Tensor) -> Tensor:

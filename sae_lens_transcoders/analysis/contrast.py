@@ -5,12 +5,13 @@
 """
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
+from sae_lens import Transcoder
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -26,7 +27,9 @@ from sae_lens_transcoders.models.sites import (
     mlp_site,
     name_of,
     readout_of,
+    site_of,
     underlying_model,
+    write_site,
 )
 
 Edits = Mapping[Any, Variant]
@@ -69,19 +72,20 @@ class Observation:
     pairs: list[Pair]
     clean: Side
     corrupt: Side
+    contrast: "Contrast"
 
     def screened(self) -> "Observation":
         """Only the pairs whose clean prompt gives the token, and whose corrupt one does not."""
         kept = self.clean.scores.is_top & ~self.corrupt.scores.is_top
         pairs = [pair for pair, is_kept in zip(self.pairs, kept, strict=True) if is_kept]
-        return Observation(pairs, self.clean.at(kept), self.corrupt.at(kept))
+        return Observation(pairs, self.clean.at(kept), self.corrupt.at(kept), self.contrast)
 
 
 class Contrast:
     """A model, some pairs, and the token that tells their two sides apart.
 
     Its observations hold scores (pairs,), and activations (pairs, layers, d_model). Their x is the
-    MLP's input, or in the layer of one of `sites`, wherever that reads it.
+    MLP's input, or in the layer of one of `transcoders`, wherever that reads it.
     """
 
     def __init__(
@@ -90,7 +94,7 @@ class Contrast:
         pairs: Sequence[Pair],
         token: str | int,
         progress: bool = False,
-        sites: Sequence[Site] = (),
+        transcoders: Iterable[Transcoder] = (),
     ) -> None:
         if (plain := underlying_model(model)) is None:
             raise ValueError(
@@ -102,9 +106,22 @@ class Contrast:
         self.residual_scale = mlp_site(model, 0).residual_scale  # also refuses a folded model
         self.token = token_id(self.tokenizer, token)
         self.training, self.held_out = split(pairs, max_positions(model))
+        self._given_model = model
+        sites = [_writing_site(model, transcoder) for transcoder in transcoders]
+        self._sites = {site.layer: site for site in sites}
         with without_dropout(plain):
             self._runner = PrefixRunner(
                 plain, [p for pair in pairs for p in (pair.clean, pair.corrupt)], sites
+            )
+
+    def require_observed(self, transcoder: Transcoder) -> None:
+        """Refuses a transcoder whose x and y are not the ones that the observations hold."""
+        site = _writing_site(self._given_model, transcoder)
+        observed = self._sites.get(site.layer) or write_site(self._given_model, site.layer)
+        if site.x_point is not observed.x_point:
+            raise ValueError(
+                f"This transcoder reads {transcoder.cfg.metadata.hook_name}, which was not "
+                "observed. Give it to `Contrast` among its `transcoders`."
             )
 
     @property
@@ -127,6 +144,7 @@ class Contrast:
         return self._run(list(pairs), "Patching the verb", {}, every_layer, tail="verb")
 
     def fit_vector(self, seen: Observation, layer: int) -> Vector:
+        """The mean of clean less corrupt, (d_model,), at the input of a block."""
         difference = seen.clean.block_input[:, layer] - seen.corrupt.block_input[:, layer]
         return Vector(difference.mean(0), layer, name_of(self.model))
 
@@ -146,7 +164,7 @@ class Contrast:
                 trace, side = self._one(pair.clean, on_clean, n_tail)
                 cleans.append(side)
                 corrupts.append(self._one(pair.corrupt, on_corrupt(trace), n_tail)[1])
-        return Observation(pairs, _stacked(cleans), _stacked(corrupts))
+        return Observation(pairs, _stacked(cleans), _stacked(corrupts), self)
 
     def _one(self, prompt: list[int], edits: Edits, tail: int) -> tuple[Trace, Side]:
         trace, logits = self._runner.run(prompt, list(edits.values()), tail)
@@ -155,6 +173,16 @@ class Contrast:
         edited = {name: scores_of(row, self.token) for name, row in zip(edits, logits, strict=True)}
         last_token = (activations[:, -1].clone() for activations in trace[1:])
         return trace, Side(scores_of(trace.logits, self.token), edited, *last_token)
+
+
+def _writing_site(model: Model, transcoder: Transcoder) -> Site:
+    site = site_of(model, transcoder)
+    if site.y_hook != (wanted := write_site(model, site.layer).y_hook):
+        raise ValueError(
+            f"In this model, features are attributed at {wanted}, and this transcoder writes at "
+            f"{transcoder.cfg.metadata.hook_name_out}."
+        )
+    return site
 
 
 def scores_of(logits: Tensor, token: int) -> Scores:

@@ -24,11 +24,8 @@ from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
 from sae_lens_transcoders.models.sites import (
     Model,
-    Site,
     block_input_hook,
     name_of,
-    site_of,
-    write_site,
 )
 
 N_CONTEXT_PAIRS = 4
@@ -100,8 +97,7 @@ def explain(
     if data is not None and not isinstance(data, Iterator):
         Source(data).try_reading()
     layers = by_layer(model, transcoders)
-    sites = [_writing_site(model, transcoder) for transcoder in layers.values()]
-    contrast = Contrast(model, pairs, token, progress, sites)
+    contrast = Contrast(model, pairs, token, progress, layers.values())
 
     training = causal.usable(contrast.observe(), screen, "training")
     sweep = causal.patching_sweep(training)
@@ -160,16 +156,6 @@ def explain(
     except torch.OutOfMemoryError:
         result.notes.append("There was not enough memory to trace a circuit.")
     return replace(result, profiles=profiles, circuit=circuit)
-
-
-def _writing_site(model: Model, transcoder: Transcoder) -> Site:
-    site = site_of(model, transcoder)
-    if site.y_hook != (wanted := write_site(model, site.layer).y_hook):
-        raise ValueError(
-            f"explain needs transcoders whose output is {wanted}, which joins the residual stream, "
-            f"not {transcoder.cfg.metadata.hook_name_out}."
-        )
-    return site
 
 
 def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:

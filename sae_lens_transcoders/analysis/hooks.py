@@ -20,6 +20,8 @@ _EDITS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 def splice(model: Model, transcoder: Transcoder, error_term: bool = False) -> list[Hook]:
     """Hooks that replace an MLP's output with the transcoder's, for `run_with_hooks` or `hooked`.
 
+    The transcoder maps x to y, both (batch, position, d_model), at every position.
+
     Args:
         model: A TransformerBridge, a HookedTransformer or a Hugging Face model.
         transcoder: Any `sae_lens.Transcoder`. Its dtype and device need not be the model's.
@@ -71,7 +73,7 @@ def edit_mlp(site: Site, edit: Callable[[Tensor, Tensor], Tensor]) -> list[Hook]
         listen()
 
     def at_y(y: Tensor, hook: Any) -> Tensor:
-        return edit(inputs.pop(), y)
+        return edit(site.x_in(inputs), y)
 
     return [(site.early_hook, before_x), (site.y_hook, at_y)]
 

@@ -121,7 +121,8 @@ def read_features(
 ) -> Features:
     """Run tokens (batch, position) as far as the MLP, and return its features as a sparse code.
 
-    Inside `hooked`, edits of earlier layers count. Left padding needs `attention_mask`.
+    The code is (chosen tokens, d_sae). Inside `hooked`, edits of earlier layers count. Left padding
+    needs `attention_mask` (batch, position).
     """
     tokens, site = as_batch(tokens), site_of(model, transcoder)
     is_all = isinstance(positions, str) and positions == "all"
@@ -143,7 +144,7 @@ def swap_features(
     """Give features the activations that `read_features` found in another run.
 
     Row by row, the tokens that were read are matched in order with `positions`, so the two runs may
-    differ in length.
+    differ in length. `source.code` is (tokens read, d_sae), and its `mask` (batch, position).
     """
     numbers = checked_features(transcoder, features).tolist()
     if source.layer != (layer := site_of(model, transcoder).layer):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from sae_lens import Transcoder
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.analysis.codes import activations_of, checked_features, decoder_rows
 from sae_lens_transcoders.analysis.corpus import Corpus
@@ -16,7 +16,14 @@ from sae_lens_transcoders.data.contexts import TokenBatch
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.models.running import MlpInput, device_of, mlp_inputs, without_dropout
-from sae_lens_transcoders.models.sites import Model, Site, name_of, readout_of, site_of
+from sae_lens_transcoders.models.sites import (
+    Model,
+    Site,
+    name_of,
+    output_norm_after,
+    readout_of,
+    site_of,
+)
 from sae_lens_transcoders.ops.statistics import outliers, relative_to_context
 
 TOKENS_BEFORE, TOKENS_AFTER = 20, 6
@@ -145,7 +152,8 @@ class _Watch:
         def text(tokens: Iterable[int]) -> list[str]:
             return [tokenizer.decode([token]) for token in tokens]
 
-        effects = _logit_effects(model, decoder_rows(self.transcoder, self._features))
+        rows = decoder_rows(self.transcoder, self._features)
+        effects = _logit_effects(model, rows, output_norm_after(model, self.site))
         effects = effects[:, : len(tokenizer)]  # the unembedding may have rows to spare
         return [
             Profile(
@@ -164,7 +172,7 @@ class _Watch:
         ]
 
 
-def _logit_effects(model: Model, rows: Tensor) -> Tensor:
+def _logit_effects(model: Model, rows: Tensor, output_norm: nn.Module | None) -> Tensor:
     """(features, vocabulary), up to a positive factor for each."""
     norm, unembed = readout_of(model)
     weight = next(unembed.parameters())
@@ -172,5 +180,8 @@ def _logit_effects(model: Model, rows: Tensor) -> Tensor:
     inputs = torch.cat(
         [torch.zeros_like(rows[:1]), 10 * torch.nn.functional.normalize(rows, dim=1)]
     )
-    logits = unembed(norm(inputs[None].to(device_of(unembed), weight.dtype)))[0].float()
+    inputs = inputs[None].to(device_of(unembed), weight.dtype)
+    if output_norm is not None:
+        inputs = output_norm(inputs).to(inputs)
+    logits = unembed(norm(inputs))[0].float()
     return logits[1:] - logits[0]

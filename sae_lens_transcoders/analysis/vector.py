@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sae_lens_transcoders.files import staged_file
+from sae_lens_transcoders.files import require_known_version, staged_file
 from sae_lens_transcoders.models.positions import PositionMask, Positions
 from sae_lens_transcoders.models.running import Hook
 from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site, name_of
@@ -20,15 +20,15 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Vector:
-    """The mean of clean less corrupt, at the input of block `layer`."""
+    """The mean of clean less corrupt, `values` (d_model,), at the input of block `layer`."""
 
     values: Tensor
-    """(d_model,)"""
     layer: int
     model_name: str = ""
 
     @property
     def direction(self) -> Tensor:
+        """(d_model,), of length one."""
         return self.values / self.values.norm()
 
     def save(self, path: str | Path) -> None:
@@ -41,6 +41,7 @@ class Vector:
 
     @classmethod
     def load(cls, path: str | Path) -> "Vector":
+        """From a file that `save` or `explain` wrote."""
         try:
             with safe_open(Path(path).expanduser(), "pt") as file:
                 facts, values = file.metadata(), file.get_tensor("vector")
@@ -50,10 +51,7 @@ class Vector:
             )
         except (KeyError, SafetensorError, TypeError) as error:
             raise ValueError(f"{path} is not a saved vector: {error!r}") from None
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format {version}: upgrade sae_lens_transcoders to read it."
-            )
+        require_known_version(version, FORMAT_VERSION, path)
         return vector
 
 

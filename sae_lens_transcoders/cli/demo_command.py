@@ -19,6 +19,7 @@ from sae_lens_transcoders.analysis.contrast import token_id
 from sae_lens_transcoders.cli.tables import print_evaluations, print_explanation, print_table
 from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.files import free_name
+from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.loading import load_tokenizer, usable_device
 from sae_lens_transcoders.models.precision import use_fast_products
 
@@ -48,7 +49,7 @@ def run(args: Namespace) -> None:
     _train(args, model, layers, texts[_HELD_OUT_TEXTS:], folder)
 
     print("\n4. Loading them back through SAELens, and splicing them in on held-out docstrings")
-    transcoders = [SAE.load_from_disk(folder / f"blocks.{n}.mlp", device) for n in layers]
+    transcoders = [SAE.load_from_disk(folder / site_id(n), device) for n in layers]
     results = (
         slt.evaluate(model, tc, texts[:_HELD_OUT_TEXTS], max_tokens=1000) for tc in transcoders
     )

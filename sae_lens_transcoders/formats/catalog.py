@@ -35,6 +35,8 @@ class Released:
     """The card's figure, which centres y on one scalar mean."""
     l0: float | None = None
     neuronpedia: str | None = None
+    norm_scaling_factor: float | None = None
+    repo_type: str | None = None
 
     def __post_init__(self) -> None:
         kinds = dict.fromkeys(("release", "id", "repo_id", "path", "model"), str) | {
@@ -47,6 +49,9 @@ class Released:
         for name, kind in kinds.items():
             if not isinstance(getattr(self, name), kind):
                 raise TypeError(f"{name} cannot be {getattr(self, name)!r}")
+
+        if self.repo_type not in (None, "model") and self.conversion_func == OUR_LOADER:
+            raise TypeError(f"{OUR_LOADER} reads only model repositories")
 
     @property
     def layer(self) -> int | None:

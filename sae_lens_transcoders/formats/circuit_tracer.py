@@ -14,18 +14,29 @@ from torch import Tensor
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.formats.stored import NOTE, Stored, compact, map_safetensors
-from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named, names_mlp_site
 
 CONFIG = "config.yaml"
-FILE_NAME = re.compile(r"layer_(\d+)\.safetensors")
+_HOOK_KEYS = "feature_input_hook", "feature_output_hook"
 _THRESHOLD = "activation_function.threshold"
-_MLP_HOOKS = "mlp.hook_in", "mlp.hook_out"
+
+
+def file_name(layer: int | str | None) -> str:
+    return f"layer_{layer}.safetensors"
+
+
+def layer_in_name(file: Path) -> int | None:
+    return (
+        int(match[1])
+        if (match := re.fullmatch(r"layer_(\d+)\.safetensors", file.name.lower()))
+        else None
+    )
 
 
 def read(file: Path) -> Stored:
-    if not (match := FILE_NAME.fullmatch(file.name.lower())):
+    if (layer := layer_in_name(file)) is None:
         raise ValueError("only circuit-tracer's layer_<i>.safetensors is read without its folder")
-    config, layer = read_set_config(file.parent), int(match[1])
+    config = read_set_config(file.parent)
     tensors, noted = map_safetensors(file)
     k = _top_k(config, tensors)
     if (threshold := tensors.pop(_THRESHOLD, None)) is not None:
@@ -38,10 +49,9 @@ def read(file: Path) -> Stored:
         is_shared = not threshold.ndim and "b_enc" in tensors
         tensors["threshold"] = threshold.expand_as(tensors["b_enc"]) if is_shared else threshold
     facts = noted | {"model_name": config.get("model_name")}
-    hooks = config["feature_input_hook"], config["feature_output_hook"]
-    if hooks == _MLP_HOOKS:
+    x_name, y_name = (f"blocks.{layer}.{config[key]}" for key in _HOOK_KEYS)
+    if (x_name, y_name) == bridge_hooks(layer):
         return Stored(tensors, site_metadata(layer, **facts), k, signed=k > 0)
-    x_name, y_name = (f"blocks.{layer}.{hook}" for hook in hooks)
     metadata = SAEMetadata(hook_name=x_name, hook_name_out=y_name, **facts).to_dict()
     return Stored(tensors, metadata, k, signed=k > 0)
 
@@ -56,7 +66,7 @@ def read_set_config(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"its {CONFIG} points to files elsewhere; SAELens's own releases have Gemma Scope's"
         )
-    for key in ("feature_input_hook", "feature_output_hook"):
+    for key in _HOOK_KEYS:
         if not isinstance(config.get(key), str):
             raise ValueError(f"its {CONFIG} has no {key}")
     return config
@@ -91,8 +101,7 @@ def write(folder: Path, transcoders: Sequence[Stored]) -> None:
         tensors = dict(stored.tensors)
         if "threshold" in tensors:  # SAELens applies ReLU too, and circuit-tracer does not
             tensors[_THRESHOLD] = tensors.pop("threshold").clamp_min(0)
-        file = folder / f"layer_{stored.layer}.safetensors"
-        save_file(compact(tensors), file, {NOTE: stored.note()})
+        save_file(compact(tensors), folder / file_name(stored.layer), {NOTE: stored.note()})
 
 
 def _config(stored: Stored) -> dict[str, Any]:
@@ -102,12 +111,18 @@ def _config(stored: Stored) -> dict[str, Any]:
     metadata = stored.metadata
     if not metadata.get("model_name"):
         raise ValueError("a set names its model; pass `model`")
-    names = metadata.get("hook_name") or "", metadata.get("hook_name_out") or ""
-    x_hook, y_hook = (name.removeprefix(f"blocks.{stored.layer}.") for name in names)
+    names, start = (
+        (metadata.get("hook_name"), metadata.get("hook_name_out")),
+        f"blocks.{stored.layer}.",
+    )
+    if layer_named(names[0]) is not None:
+        x_name, y_name = bridge_hooks(stored.layer or 0)
+        names = x_name, y_name if names_mlp_site(*names, lambda: False) else names[1]
+    if not all(name and name.startswith(start) for name in names):
+        raise ValueError(f"it maps {names[0]} to {names[1]}, which are not hooks of one layer")
     return {
         "model_name": str(metadata["model_name"]),
         "model_kind": "transcoder_set",
-        "feature_input_hook": x_hook if layer_named(names[0]) is None else _MLP_HOOKS[0],
-        "feature_output_hook": (y_hook or _MLP_HOOKS[1]).removeprefix("shared_"),
+        **{key: str(name).removeprefix(start) for key, name in zip(_HOOK_KEYS, names, strict=True)},
         **({"activation": "topk", "k": stored.k} if stored.k else {}),
     }

@@ -8,10 +8,11 @@ from sae_lens import Transcoder
 
 from sae_lens_transcoders.files import staged
 from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
-from sae_lens_transcoders.formats.loading import layer_of, read
-from sae_lens_transcoders.formats.locating import locate
+from sae_lens_transcoders.formats.loading import read
+from sae_lens_transcoders.formats.locating import Listed, locate
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
 from sae_lens_transcoders.formats.stored import Stored
+from sae_lens_transcoders.models.sites import layer_of
 
 Format = Literal["sae_lens", "release", "sparsify", "circuit_tracer"]
 _WRITERS = {
@@ -48,7 +49,7 @@ def convert(
         raise FileExistsError(f"{destination} exists and is not empty. Name another.")
     found = _read_all(source, layer, k)
     try:
-        transcoders = [_of_model(stored, model) for stored in found]
+        transcoders = [_of_model(stored, model, to) for stored in found]
         if to == "release" and destination.suffix.lower() == ".pt":
             release.write_file(destination, transcoders)
         else:
@@ -71,14 +72,25 @@ def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
 def _read_all(source: str | Path | Transcoder, layer: int | None, k: int | None) -> list[Stored]:
     if isinstance(source, Transcoder):
         return [Stored.of(source)]
-    return [read(place, layer, k) for place in locate(source, layer, several=True)]
+    places = locate(source, layer, several=True)
+    if len(places) > 1 and isinstance(places[0], Listed):
+        raise ValueError(f"SAELens reads each of {source} into memory whole: pass `layer` for one.")
+    found = [read(place, layer, k) for place in places]
+    layers = [stored.layer for stored in found]
+    if len(found) > 1 and len(set(layers) - {None}) < len(found):
+        raise ValueError(f"The metadata in {source} gives the layers {layers}, not one each.")
+    return found
 
 
-def _of_model(stored: Stored, model: str | None) -> Stored:
+def _of_model(stored: Stored, model: str | None, to: Format) -> Stored:
     if model is None:
         return stored
     stored = replace(stored, metadata=stored.metadata | {"model_name": model})
-    if FORMAT_KEY not in stored.metadata or stored.layer is None:
+    if (
+        FORMAT_KEY not in stored.metadata
+        or stored.layer is None
+        or to in ("release", "circuit_tracer")
+    ):
         return stored
     # The hooks' names, and sparsify's folders', depend on the architecture.
     site: dict[str, Any] = site_metadata(

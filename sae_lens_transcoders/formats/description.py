@@ -14,8 +14,11 @@ from sae_lens_transcoders.formats.stored import Stored
 def describe(
     source: str | Path, layer: int | None = None, k: int | None = None
 ) -> list[dict[str, Any]]:
-    """One description for each transcoder that `source` holds."""
-    return [_of(place, read(place, layer, k)) for place in locate(source, layer, several=True)]
+    """One for each transcoder in a folder, or for the one that any other source names."""
+    return [
+        _of(place, read(place, layer, k))
+        for place in locate(source, layer, several=Path(source).expanduser().exists())
+    ]
 
 
 def _of(place: Place, stored: Stored) -> dict[str, Any]:

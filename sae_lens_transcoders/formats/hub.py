@@ -2,15 +2,22 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+
+from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
+from sae_lens_transcoders.models.architectures import bridge_hooks, mlp_modules, site_id
 
 _NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*?))?/?(?:@(.+))?")
 _WEIGHT_FILES = (".pt", ".safetensors")
-_FOLDER_FILES = ("cfg.json", "sae_weights.safetensors", "sae.safetensors")
-_SET_FILES = ("config.json", "config.yaml")
+FOLDER_FILES = (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS)
+_SET_FILES = (sparsify.RUN_CONFIG, circuit_tracer.CONFIG)
+ALL_LAYERS = ("[0-9]", "[0-9]" * 2, "[0-9]" * 3)
+"""Not `*`, which would match across folders too."""
 
 
 class HubPath(NamedTuple):
@@ -30,8 +37,8 @@ class HubPath(NamedTuple):
             return None
         return cls(match[1], match[2] or "", match[3])
 
-    def download(self, layers: str | None = None, force: bool = False) -> Path:
-        """The local path. Of a folder of several, `layers` is a glob for the numbers to fetch."""
+    def download(self, layers: Sequence[str] = (), force: bool = False) -> Path:
+        """The local path. Of a folder of several, `layers` has globs for the numbers to fetch."""
         options: dict[str, Any] = {"revision": self.revision, "force_download": force}
         try:
             if self.path.endswith(".pt"):
@@ -41,22 +48,17 @@ class HubPath(NamedTuple):
             raise OSError(f"Cannot get {self} from the hub: {error}") from error
         return Path(root, self.path)
 
-    def _patterns(self, n: str | None) -> list[str]:
+    def _patterns(self, layers: Sequence[str]) -> list[str]:
         here = PurePosixPath(glob.escape(self.path))
-        if here.name in _FOLDER_FILES:
-            here = here.parent
-        paths = [here, *(here / name for name in _FOLDER_FILES)]
-        paths += [home / name for home in (here, *here.parents[:2]) for name in _SET_FILES]
-        if n is not None:
-            paths += [here / f"transcoder_layer{n}.pt", here / f"layer_{n}.safetensors"]
-            blocks = ("blocks", "layers", "h", "language_model.layers")
-            folders = [
-                here / f"{b}.{n}.{mlp}"
-                for b in blocks
-                for mlp in ("mlp", "shared_mlp", "mlp.hook_in")
-            ]
-            paths += [folder / name for folder in folders for name in _FOLDER_FILES]
-        return list(map(str, paths))
+        here = here.parent if here.name in FOLDER_FILES else here
+        paths = [here, *(home / name for home in (here, *here.parents[:2]) for name in _SET_FILES)]
+        folders = [here]
+        for n in layers:
+            paths += [here / release.file_name(n), here / circuit_tracer.file_name(n)]
+            folders += [here / name for name in (site_id(n), *bridge_hooks(n)[:1], *mlp_modules(n))]
+        return [
+            str(path) for path in (*paths, *(f / name for f in folders for name in FOLDER_FILES))
+        ]
 
     def __str__(self) -> str:
         return f"{self.repo_id}/{self.path}".rstrip("/")

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from sae_lens import SAE, Transcoder
-from sae_lens.util import dtype_to_str, extract_layer_from_tlens_hook_name, str_to_dtype
+from sae_lens.util import dtype_to_str, str_to_dtype
 from torch import Tensor
 
 from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
 from sae_lens_transcoders.formats.catalog import catalog
-from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate, of_entry
+from sae_lens_transcoders.formats.hub import HubPath
+from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate
 from sae_lens_transcoders.formats.stored import Stored, assemble
+from sae_lens_transcoders.models.sites import layer_of
 
 
 def load_transcoder(
@@ -95,8 +97,9 @@ def load_from_hub(
 ) -> tuple[dict[str, Any], dict[str, Tensor], None]:
     """SAELens's `PretrainedSaeHuggingfaceLoader`, for the catalogue's entries in any format."""
     overrides = {"device": device, **(cfg_overrides or {})}
-    entry = next(e for e in reversed(catalog()) if (e.repo_id, e.path) == (repo_id, folder_name))
-    stored = read(of_entry(entry, force_download))
+    key = overrides.get("release"), folder_name
+    entry = next((entry for entry in catalog() if (entry.release, entry.path) == key), None)
+    stored = read(OnDisk(HubPath(repo_id, folder_name).download(force=force_download), entry))
     placing = overrides.pop("device") or "cpu", overrides.pop("dtype", None)
     return *replace(stored, metadata=stored.metadata | overrides).for_loading(*placing), None
 
@@ -109,15 +112,11 @@ def config_from_hub(
     cfg_overrides: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """SAELens's config getter. Only the file itself knows its width."""
-    overrides = {"device": device, **(cfg_overrides or {})}
-    config = load_from_hub(
-        repo_id, folder_name, "meta", force_download, overrides | {"device": "meta"}
-    )[0]
-    return config | {"device": overrides["device"] or "cpu"}
-
-
-def layer_of(transcoder: Transcoder) -> int | None:
-    return extract_layer_from_tlens_hook_name(transcoder.cfg.metadata.hook_name or "")
+    overrides = (cfg_overrides or {}) | {"device": "meta"}
+    config, *_ = load_from_hub(
+        repo_id, folder_name, force_download=force_download, cfg_overrides=overrides
+    )
+    return config | {"device": (cfg_overrides or {}).get("device", device) or "cpu"}
 
 
 def _require_as_asked(

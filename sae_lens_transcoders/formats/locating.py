@@ -5,7 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.constants import SAE_CFG_FILENAME
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
 from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
@@ -16,8 +16,8 @@ from sae_lens_transcoders.formats.catalog import (
     released_as,
     released_at,
 )
-from sae_lens_transcoders.formats.hub import HubPath
-from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.formats.hub import ALL_LAYERS, FOLDER_FILES, HubPath
+from sae_lens_transcoders.models.architectures import layer_named, layer_of_module
 from sae_lens_transcoders.suggestions import did_you_mean
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def locate(source: str | Path, layer: int | None = None, several: bool = False) 
     if (remote := HubPath.parse(str(source))) is None:
         raise FileNotFoundError(f"{source} is not a file, a folder or a released id.{hint}")
     try:
-        path = remote.download(str(layer) if layer is not None else "[0-9]*" if several else None)
+        path = remote.download([str(layer)] if layer is not None else ALL_LAYERS if several else ())
     except OSError as error:
         raise FileNotFoundError(
             f"{source} is not a file, a folder or a released id.{hint} {error}"
@@ -78,12 +78,7 @@ def locate(source: str | Path, layer: int | None = None, several: bool = False) 
 
 
 def on_disk(path: Path, layer: int | None = None, several: bool = False) -> list[Place]:
-    if path.name in (
-        SAE_CFG_FILENAME,
-        SAE_WEIGHTS_FILENAME,
-        sparsify.WEIGHTS,
-        circuit_tracer.CONFIG,
-    ):
+    if path.name in (*FOLDER_FILES, circuit_tracer.CONFIG):
         path = path.parent
     if not path.is_dir() or _is_one(path):
         return [OnDisk(path, released_at(path))]
@@ -103,11 +98,11 @@ def transcoders_in(folder: Path) -> list[tuple[int, Path]]:
 
 
 def _layer_in_name(entry: Path) -> int | None:
-    name = entry.name.lower()
     if entry.is_dir():
-        return int(match[2]) if (match := sparsify.HOOKPOINT.fullmatch(name)) else layer_named(name)
-    match = release.FILE_NAME.fullmatch(name) or circuit_tracer.FILE_NAME.fullmatch(name)
-    return int(match[1]) if match else None
+        layers = layer_named(entry.name.lower()), layer_of_module(entry.name.lower())
+    else:
+        layers = release.layer_in_name(entry), circuit_tracer.layer_in_name(entry)
+    return next((layer for layer in layers if layer is not None), None)
 
 
 def _is_one(folder: Path) -> bool:
@@ -161,8 +156,4 @@ def _released(name: str, sae_id: str) -> Place:
     entry = released_as(name, sae_id)
     if entry is None or entry.conversion_func != OUR_LOADER:
         return Listed(name, sae_id)
-    return of_entry(entry)
-
-
-def of_entry(entry: Released, force_download: bool = False) -> OnDisk:
-    return OnDisk(HubPath(entry.repo_id, entry.path).download(force=force_download), entry)
+    return OnDisk(HubPath(entry.repo_id, entry.path).download(), entry)

@@ -20,7 +20,6 @@ from sae_lens_transcoders.formats.torch_archive import (
     as_tensor,
 )
 
-FILE_NAME = re.compile(r"transcoder_layer(\d+)\.pt")
 _UNSAID: dict[str, Any] = {
     "context_size": 128,
     "prepend_bos": True,
@@ -37,7 +36,7 @@ def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -
     tensors = {name: archive.map(stored) for name, stored in _find_tensors(payload).items()}
     claims = {
         "its content says": _whole_number(payload.get("layer"), "layer"),
-        "its name says": _layer_in_name(path),
+        "its name says": layer_in_name(path),
         "its id says": entry and entry.layer,
         "the call asks for": layer,
     }
@@ -49,8 +48,12 @@ def top_level_keys(path: Path) -> list[str]:
     return [key for key in TorchArchive(path).content if isinstance(key, str)]
 
 
-def _layer_in_name(path: Path) -> int | None:
-    return int(match[1]) if (match := FILE_NAME.fullmatch(path.name.lower())) else None
+def layer_in_name(path: Path) -> int | None:
+    return (
+        int(match[1])
+        if (match := re.fullmatch(r"transcoder_layer(\d+)\.pt", path.name.lower()))
+        else None
+    )
 
 
 def _agreed_layer(claims: dict[str, Any]) -> int:
@@ -126,7 +129,7 @@ def _whole_number(value: Any, name: str) -> int | None:
     return value
 
 
-def file_name(layer: int | None) -> str:
+def file_name(layer: int | str | None) -> str:
     return f"transcoder_layer{layer}.pt"
 
 
@@ -143,7 +146,7 @@ def write_file(path: Path, transcoders: Sequence[Stored]) -> None:
     if extra := set(stored.tensors) - set(TENSORS):
         raise ValueError(f"it has {min(extra)}, and the format only ReLU and TopK without a skip")
     layer = _agreed_layer(
-        {"it is for": stored.require_mlp_site(), "the name says": _layer_in_name(path)}
+        {"it is for": stored.require_mlp_site(), "the name says": layer_in_name(path)}
     )
     args: dict[str, Any] = {"topk": stored.k or None}
     args |= {"topk_input": "preactivation" if stored.signed else "relu"} if stored.k else {}

@@ -10,6 +10,7 @@ from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting
 from safetensors.torch import save_file
 
 from sae_lens_transcoders.config_files import read_config
+from sae_lens_transcoders.files import require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION
 from sae_lens_transcoders.formats.stored import Stored, assemble, compact, map_safetensors
 from sae_lens_transcoders.models.architectures import site_id
@@ -25,8 +26,8 @@ def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transco
         raise ValueError(f"{integers[0]} is not floats")
     try:
         config = handle_config_defaulting(config | ({"dtype": dtype} if dtype else {}))
-        if (version := config["metadata"].get(FORMAT_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
-            raise ValueError(f"it has format {version}: upgrade sae_lens_transcoders to read it")
+        version = config["metadata"].get(FORMAT_KEY, FORMAT_VERSION)
+        require_known_version(version, FORMAT_VERSION, "it")
         if not 0 < config.get("k", 1) <= config["d_sae"]:
             raise ValueError(f"k is {config.get('k')}, but it has {config['d_sae']} features")
         return assemble(config, weights)
@@ -42,7 +43,11 @@ def read(folder: Path) -> Stored:
 
 def write(folder: Path, transcoders: Sequence[Stored]) -> None:
     for stored in transcoders:
-        own = folder if len(transcoders) == 1 else folder / site_id(stored.layer or 0)
+        own = (
+            folder
+            if len(transcoders) == 1 or stored.layer is None
+            else folder / site_id(stored.layer)
+        )
         own.mkdir(exist_ok=True)
         tensors = stored.tensors | {"W_enc": stored.tensors["W_enc"].T}
         save_file(compact(tensors), own / SAE_WEIGHTS_FILENAME)

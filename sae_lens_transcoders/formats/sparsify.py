@@ -11,12 +11,14 @@ from safetensors.torch import save_file
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.formats.stored import NOTE, Stored, compact, map_safetensors
-from sae_lens_transcoders.models.architectures import ARCHITECTURES, Architecture
+from sae_lens_transcoders.models.architectures import (
+    bridge_hooks,
+    layer_of_module,
+    mlp_module,
+    mlp_modules,
+)
 
 CONFIG, WEIGHTS, RUN_CONFIG = "cfg.json", "sae.safetensors", "config.json"
-HOOKPOINT = re.compile(
-    r"(?:model\.|transformer\.)?(?:language_model\.)?(h|layers)\.(\d+)\.((?:shared_)?mlp)"
-)
 _THEIR_NAMES = {"W_enc": "encoder.weight", "b_enc": "encoder.bias"}
 
 
@@ -50,10 +52,11 @@ def _require_transcoder(config: dict[str, Any]) -> None:
 
 def _site(name: str, layer: int | None) -> tuple[int, dict[str, Any]]:
     """Only the folder's name says where it was trained."""
-    if match := HOOKPOINT.fullmatch(name.lower()):
-        # The hooks' names need the MLP's, and only one architecture has another.
-        site = {"model_type": "granitemoehybrid"} if match[3] == "shared_mlp" else {}
-        return int(match[2]), site | {"sparsify_hookpoint": match[0]}
+    if (own := layer_of_module(name := name.lower())) is not None:
+        # Many architectures share a name, which tells them apart only where the hooks differ.
+        kind = mlp_modules(own)[name]
+        site = {} if bridge_hooks(own, kind) == bridge_hooks(own) else {"model_type": kind}
+        return own, site | {"sparsify_hookpoint": name}
     if re.search(r"(^|\.)(h|layers)\.\d+", name):
         raise ValueError(f"its hookpoint, {name}, is not an MLP")
     if layer is None:
@@ -84,10 +87,8 @@ def _hookpoint(stored: Stored) -> str:
     if not stored.k or stored.signed:
         raise ValueError(f"it is {stored.activation}, and sparsify has only the top k of ReLU(z)")
     layer, metadata = stored.require_mlp_site(), stored.metadata
-    if HOOKPOINT.fullmatch(own := str(metadata.get("sparsify_hookpoint"))):
-        return own
-    names = ARCHITECTURES.get(metadata.get("model_type") or "", Architecture())
-    return f"{names.blocks.partition('.')[2]}.{layer}.{names.mlp}"  # as its base model names it
+    own = str(metadata.get("sparsify_hookpoint"))
+    return own if own in mlp_modules(layer) else mlp_module(layer, metadata.get("model_type"))
 
 
 def _config(stored: Stored) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from sae_lens_transcoders import autoload
+from sae_lens_transcoders.files import require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
-from sae_lens_transcoders.models.architectures import layer_named, residual_write_hook
+from sae_lens_transcoders.models.architectures import names_mlp_site
 from sae_lens_transcoders.models.loading import hub_name
 from sae_lens_transcoders.models.sites import writes_raw_output
 from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder
@@ -51,7 +52,7 @@ class Stored:
     """Settings of SAELens's that change the formula, and that no other format has."""
 
     def __post_init__(self) -> None:
-        _check_tensors(self.tensors)
+        _check_tensors(self.tensors, self.unusual.get("d_out"))
         if type(self.k) is not int or not 0 <= self.k <= self.d_sae:
             raise ValueError(f"k is {self.k!r}, but it has {self.d_sae} features")
 
@@ -64,9 +65,9 @@ class Stored:
         tensors = {name: t.cpu() for name, t in (tensors or transcoder.state_dict()).items()}
         tensors["W_enc"] = tensors["W_enc"].T
         unusual = {key: getattr(cfg, key) for key, v in _USUAL.items() if getattr(cfg, key, v) != v}
-        return cls(
-            tensors, cfg.metadata.to_dict(), getattr(cfg, "k", 0), signed, cfg.dtype, unusual
-        )
+        unusual |= {} if cfg.d_out == cfg.d_in else {"d_out": cfg.d_out}
+        k = getattr(transcoder.activation_fn, "k", 0)
+        return cls(tensors, cfg.metadata.to_dict(), k, signed, cfg.dtype, unusual)
 
     @property
     def d_sae(self) -> int:
@@ -140,11 +141,9 @@ class Stored:
     def require_mlp_site(self) -> int:
         """Its layer, for a format that knows no other site than an MLP's input and raw output."""
         x_name, y_name = self.metadata.get("hook_name"), self.metadata.get("hook_name_out")
-        if (layer := layer_named(x_name)) is not None:
-            if y_name is None or y_name.endswith("mlp.hook_out"):
-                return layer
-            if y_name == residual_write_hook(layer) and writes_raw_output(self.model_config()):
-                return layer
+        is_mlp = names_mlp_site(x_name, y_name, lambda: writes_raw_output(self.model_config()))
+        if is_mlp and self.layer is not None:
+            return self.layer
         raise ValueError(
             f"it maps {x_name} to {y_name}, and the format only an MLP's input to its raw output"
         )
@@ -153,8 +152,8 @@ class Stored:
 def read_note(text: Any) -> dict[str, Any]:
     """The metadata that `Stored.note` left, if any."""
     noted = json.loads(text) if isinstance(text, str) else {}
-    if not isinstance(noted, dict) or noted.get(FORMAT_KEY, FORMAT_VERSION) != FORMAT_VERSION:
-        raise ValueError("its metadata has a later format: upgrade sae_lens_transcoders to read it")
+    noted = noted if isinstance(noted, dict) else {}
+    require_known_version(noted.get(FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION, "its note")
     return {key: value for key, value in noted.items() if type(value) is _NOTED.get(key)}
 
 
@@ -194,12 +193,12 @@ def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
     return SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
 
 
-def _check_tensors(tensors: dict[str, Tensor]) -> None:
+def _check_tensors(tensors: dict[str, Tensor], d_out: int | None) -> None:
     if missing := [name for name in TENSORS if name not in tensors]:
         raise ValueError(f"it has no tensor {missing[0]}")
     F, d = tensors["W_enc"].shape if tensors["W_enc"].ndim == 2 else (0, 0)
-    shapes = {"W_enc": (F, d), "b_enc": (F,), "W_dec": (F, d), "b_dec": (d,)}
-    shapes |= {"threshold": (F,), "W_skip": (d, d)}
+    shapes = {"W_enc": (F, d), "b_enc": (F,), "W_dec": (F, d_out or d), "b_dec": (d_out or d,)}
+    shapes |= {"threshold": (F,), "W_skip": (d_out or d, d)}
     for name, tensor in tensors.items():
         if name not in shapes:
             raise ValueError(f"it has {name}, for which a transcoder's formula has no place")

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from sae_lens_transcoders.models import precision
+from sae_lens_transcoders.models.architectures import ARCHITECTURES, Architecture
 from sae_lens_transcoders.models.running import device_of
 from sae_lens_transcoders.models.sites import Model, name_of
 
@@ -72,6 +73,8 @@ def load_model(
     if loaded is not model and device is None:  # it would take an offloaded embedding's, meta
         loaded.cfg.device = str(device_of(model))
     if compute_in_float32 and model.dtype.itemsize == 2:
+        if any(weight.is_meta for weight in model.parameters()):
+            raise ValueError("compute_in_float32 cannot widen weights that device_map offloads.")
         precision.compute_in_float32(model)
         if loaded is not model:
             # The bridge rounds activations to the dtype of these few weights.
@@ -138,8 +141,8 @@ def tokenizer_of(model: Model) -> Any:
 
 def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
     model: Any
-    if AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type in ("mistral3", "gemma3"):
-        # The architectures here whose text model AutoModelForCausalLM cannot pick out.
+    model_type = AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type
+    if ARCHITECTURES.get(model_type, Architecture()).wraps_text_model:
         whole: Any = AutoModelForImageTextToText.from_pretrained(name, **kwargs)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(whole.config.text_config)

@@ -106,9 +106,9 @@ class PrefixRunner:
             for layer, (block, site) in enumerate(zip(self._blocks, self._sites, strict=True)):
                 keep(block.register_forward_pre_hook(partial(branches.before_block, layer)))
                 keep(site.norm.register_forward_pre_hook(branches.before_norm))
-                keep(site.watch_x(branches.at_x))
+                keep(site.watch_x(branches.inputs.append))
                 y_module = self.model.get_submodule(site.y_hook)
-                keep(y_module.register_forward_hook(partial(branches.at_y, layer)))
+                keep(y_module.register_forward_hook(partial(branches.at_y, site)))
             logits = (
                 self.model(
                     torch.tensor([tail], device=device_of(self.model)),
@@ -129,6 +129,7 @@ class _Branches:
 
     def __init__(self, cache: Any, variants: list[Variant], device: torch.device) -> None:
         self._device = device
+        self.inputs: list[Tensor] = []
         self._variants, self._original, self.cache = variants, cache, copy.copy(cache)
         if cache is not None:
             self.cache.layers = list(cache.layers)
@@ -149,14 +150,12 @@ class _Branches:
     def before_norm(self, _: Any, args: Any) -> None:
         self._record(after_attention=args[0])
 
-    def at_x(self, x: Tensor) -> None:
-        self._x = x
-
-    def at_y(self, layer: int, _: Any, __: Any, y: Tensor) -> Tensor:
-        self._record(x=self._x, y=y)
+    def at_y(self, site: Site, _: Any, __: Any, y: Tensor) -> Tensor:
+        layer, x = site.layer, site.x_in(self.inputs)
+        self._record(x=x, y=y)
         for row, variant in enumerate(self._variants, 1):
             if layer in variant.mlp:
-                y[row] = variant.mlp[layer](self._x[row], y[row])
+                y[row] = variant.mlp[layer](x[row], y[row])
         if self.cache is not None:
             self.cache.layers[layer] = self._original.layers[layer]
         return y

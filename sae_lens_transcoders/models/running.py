@@ -21,7 +21,11 @@ class StopForward(Exception):
 
 @contextmanager
 def hooked(model: Model, hooks: Sequence[Hook]) -> Iterator[Model]:
-    """Keep hooks in place for a block, such as a call of `generate`, on any kind of model."""
+    """Keep hooks in place for a block, such as a call of `generate`, on any kind of model.
+
+    A hook is a name and a function of `(activations, hook)`, which may return new activations.
+    Those of this package are (batch, position, d_model).
+    """
     with ExitStack() as stack:
         if (plain := hugging_face_model(model)) is None:
             stack.enter_context(model.hooks(fwd_hooks=list(hooks)))
@@ -113,6 +117,8 @@ def mlp_inputs(
             stack.enter_context(watch_residual_norm(site, partial(record, norms)))
             stack.enter_context(site.watch_x(partial(record, inputs)))
         logits_of(model, tokens, mask)
+    if len(inputs) < len(sites):
+        raise ValueError("A transcoder's input hook does not fire in this model.")
     return [MlpInput(*pair) for pair in zip(inputs, norms, strict=True)]
 
 

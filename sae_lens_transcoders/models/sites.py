@@ -24,6 +24,7 @@ from sae_lens_transcoders.models.architectures import (
     Architecture,
     bridge_hooks,
     layer_named,
+    names_mlp_site,
     residual_write_hook,
 )
 from sae_lens_transcoders.suggestions import did_you_mean
@@ -46,6 +47,15 @@ class Site:
     y_hook: str
     residual_scale: float
     """What y is multiplied by as it is added to the residual stream."""
+
+    def x_in(self, heard: list[Tensor]) -> Tensor:
+        """Takes x from what `watch_x` has heard by the time of y."""
+        if not heard:
+            raise ValueError(
+                f"The transcoder's input, {getattr(self.x_point, 'name', 'x')}, does not fire "
+                f"between the attention and the MLP's output in layer {self.layer}."
+            )
+        return heard.pop()
 
     def watch_x(self, listener: Callable[[Tensor], None]) -> RemovableHandle:
         """Call `listener` with x, as the hooks that are in place by now leave it."""
@@ -123,6 +133,27 @@ def writes_raw_output(config: PreTrainedConfig) -> bool:
     return bool(names and not names.output_norm) and getattr(config, "residual_multiplier", 1) == 1
 
 
+def adds_raw_output(model: Model) -> bool:
+    if (config := config_of(model)) is None:
+        return not model.cfg.use_normalization_before_and_after
+    return writes_raw_output(config)
+
+
+def output_norm_after(model: Model, site: Site) -> nn.Module | None:
+    """The norm that the site's y has yet to pass on its way to the residual stream, if any."""
+    plain = underlying_model(model)
+    names = None if plain is None else ARCHITECTURES.get(plain.config.model_type)
+    if plain is None or names is None or names.output_norm is None:
+        return None
+    is_raw = site.y_hook == mlp_site(model, site.layer).y_hook
+    return blocks_of(plain)[site.layer].get_submodule(names.output_norm) if is_raw else None
+
+
+def layer_of(transcoder: Transcoder) -> int | None:
+    """The layer that its metadata names."""
+    return extract_layer_from_tlens_hook_name(transcoder.cfg.metadata.hook_name or "")
+
+
 def require_layer(layer: int, n_layers: int, model_name: str) -> None:
     if not 0 <= layer < n_layers:
         raise ValueError(f"{model_name} has layers 0 to {n_layers - 1}, and no layer {layer}.")
@@ -154,14 +185,15 @@ def write_site(model: Model, layer: int) -> Site:
 def site_of(model: Model, transcoder: Transcoder) -> Site:
     """The site that the transcoder's metadata names, checked against the model."""
     metadata = transcoder.cfg.metadata
-    layer = extract_layer_from_tlens_hook_name(metadata.hook_name or "")
-    if layer is None:
+    if (layer := layer_of(transcoder)) is None:
         raise ValueError(
             f"The transcoder's hook name ({metadata.hook_name!r}) names no layer. "
             'Set one, as in `transcoder.cfg.metadata.hook_name = "blocks.8.mlp"`.'
         )
     try:
-        if _names_an_mlp(model, layer, metadata.hook_name, metadata.hook_name_out):
+        if names_mlp_site(
+            metadata.hook_name, metadata.hook_name_out, lambda: adds_raw_output(model)
+        ):
             site = mlp_site(model, layer)
         else:
             site = _site_between_hooks(model, layer, metadata.hook_name, metadata.hook_name_out)
@@ -189,16 +221,6 @@ def warn_of_other_family(transcoder: Transcoder, model_name: str, model_type: st
 
 def _residual_scale(model: Model) -> float:
     return getattr(config_of(model), "residual_multiplier", 1.0)
-
-
-def _names_an_mlp(model: Model, layer: int, x_name: str, y_name: str | None) -> bool:
-    if layer_named(x_name) is None:
-        return False
-    if y_name != residual_write_hook(layer):
-        return y_name in (None, bridge_hooks(layer)[1], bridge_hooks(layer, "granitemoehybrid")[1])
-    if (config := config_of(model)) is None:
-        return not model.cfg.use_normalization_before_and_after
-    return writes_raw_output(config)
 
 
 def _hugging_face_site(model: PreTrainedModel, layer: int) -> Site:

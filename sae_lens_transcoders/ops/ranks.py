@@ -45,7 +45,7 @@ class Ranks:
         """All ranks' rows, in order. Giving `n_rows` says that each has its `share` of them."""
         if self.size == 1:
             return part
-        lengths = [] if n_rows is not None else self.gathered(len(part))
+        lengths = [] if n_rows is not None else self.everyones(len(part))
         longest = max(lengths) if n_rows is None else rows_each(n_rows, self.size)
         own = self._travelling(part).new_zeros(longest, *part.shape[1:])
         own[: len(part)] = part.detach()
@@ -85,7 +85,7 @@ class Ranks:
                 self._call(dist.recv, part, rank)
             rows.copy_(part)
 
-    def gathered(self, value: T) -> list[T]:
+    def everyones(self, value: T) -> list[T]:
         """Each rank's plain Python value."""
         values = [value] * self.size
         if self.size > 1:
@@ -101,7 +101,7 @@ class Ranks:
             outcome = function() if self.is_first else None
         except (OSError, ValueError) as error:
             outcome = error
-        if isinstance(outcome := self.gathered(outcome)[0], Exception):
+        if isinstance(outcome := self.everyones(outcome)[0], Exception):
             raise outcome
         return outcome
 
@@ -111,8 +111,10 @@ class Ranks:
     def _call(self, collective: Callable[..., Any], *args: Any, on: Tensor | None = None) -> None:
         try:
             collective(*args, group=self.host if on is None or on.is_cpu else None)
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
-            raise ConnectionError(f"Rank {self.rank} has lost the others: {error}") from None
+            raise ConnectionError(f"Rank {self.rank} has lost the others: {error}") from error
 
 
 ALONE = Ranks()

@@ -30,7 +30,7 @@ def tokens_per_chunk(n_features: int, device: torch.device) -> int:
     return max(256, (2**22 if device.type == "cpu" else 2**28) // n_features)
 
 
-def joined(chunks: Sequence[Tensor]) -> Tensor:
+def concatenated(chunks: Sequence[Tensor]) -> Tensor:
     return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))
 
 
@@ -68,7 +68,7 @@ class TopK:
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
         k, shape = min(self.k, len(W_enc)), (len(x), len(W_enc))
         found = [top_k(z, k) for z in _chunks(x, W_enc, b_enc)]
-        values, columns = map(joined, zip(*found, strict=True))
+        values, columns = map(concatenated, zip(*found, strict=True))
         if self.ranks.size == 1:
             rows = torch.arange(columns.numel(), device=x.device) // k
             return Selection(Pattern(rows, columns.flatten(), shape), values.flatten())
@@ -113,7 +113,7 @@ class Threshold:
             rows, columns = kept.nonzero(as_tuple=True)
             found.append((rows + first_row, columns, z[rows, columns]))
             first_row += len(z)
-        rows, columns, values = map(joined, zip(*found, strict=True))
+        rows, columns, values = map(concatenated, zip(*found, strict=True))
         return Selection(Pattern(rows, columns, (len(x), len(W_enc))), values)
 
 
@@ -129,7 +129,7 @@ class BatchTopK:
         pattern, values = self._candidates(x, W_enc, b_enc, wanted)
         field = self.ranks.joined(values)
         best = field.topk(min(wanted, len(field)), sorted=False).indices.sort().values
-        best -= sum(self.ranks.gathered(len(values))[: self.ranks.rank])
+        best -= sum(self.ranks.everyones(len(values))[: self.ranks.rank])
         kept = best[(best >= 0) & (best < len(values))]
         return Selection(
             Pattern(pattern.rows[kept], pattern.columns[kept], pattern.shape), values[kept]
@@ -142,7 +142,7 @@ class BatchTopK:
         guess = _largest(self.ranks.joined(_largest(sample, n_sampled)), n_sampled).min()
         for floor in (guess.clamp_min(0), guess.clamp_min(0) / 2, 0.0):
             found = Threshold(floor).select(x, W_enc, b_enc, max_density=1)
-            if found is not None and sum(self.ranks.gathered(len(found.values))) >= wanted:
+            if found is not None and sum(self.ranks.everyones(len(found.values))) >= wanted:
                 break
         assert found is not None
         return found

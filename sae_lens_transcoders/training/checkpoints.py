@@ -18,8 +18,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sae_lens_transcoders.files import PARTIAL, free_name, staged
+from sae_lens_transcoders.files import PARTIAL, free_name, require_known_version, staged
 from sae_lens_transcoders.ops.ranks import Ranks, Rows
+from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.plan import Plan, as_json
 
 FORMAT_VERSION = 2
@@ -76,8 +77,10 @@ def recipe(plan: Plan) -> dict[str, Any]:
 
 def require_one_run(plan: Plan) -> None:
     """Ranks with different settings would wait for each other in vain, or mix two runs."""
-    ours = identity(plan) | recipe(plan)
-    for rank, theirs in enumerate(plan.ranks.gathered(ours)):
+    ours = identity(plan) | recipe(plan) | {"dtype": plan.configs[plan.layers[0]].dtype}
+    ours |= {name: str(getattr(plan.cfg, name)).partition(":")[0] for name in DEVICE_SETTINGS}
+    ours["the model's dtype"] = str(plan.loading_options["dtype"])
+    for rank, theirs in enumerate(plan.ranks.everyones(ours)):
         if changed := [name for name in ours if ours[name] != theirs[name]]:
             raise ValueError(f"All ranks train one run, but rank {rank} differs in {changed[0]}.")
 
@@ -94,7 +97,7 @@ def new_checkpoint(wanted: Path, ranks: Ranks) -> Iterator[tuple[Path, Path]]:
     path = ranks.from_first(lambda: free_name(wanted))
     with ExitStack() as staging:
         stage = ranks.from_first(lambda: staging.enter_context(staged(path)).absolute())
-        if not all(ranks.gathered(stage.is_dir())):
+        if not all(ranks.everyones(stage.is_dir())):
             raise OSError("checkpoint_path must be on a file system that all ranks share")
         yield path, stage
         # The others wait, or their exit could get the first rank killed before it is done.
@@ -176,6 +179,5 @@ def _read_json(folder: Path, object_hook: Any = None) -> dict[str, Any]:
         version = state["format_version"]
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{folder / STATE} is damaged: {error!r}") from None
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{folder} has format {version}: upgrade sae_lens_transcoders to read it.")
+    require_known_version(version, FORMAT_VERSION, folder)
     return state

@@ -6,7 +6,6 @@ from typing import Any
 import sae_lens
 from sae_lens import Transcoder
 
-from sae_lens_transcoders.models.architectures import layer_named
 from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
@@ -54,9 +53,7 @@ def completed(
 def _inherited(sae: Any, d_model: int, start: Transcoder) -> dict[str, Any]:
     activation, metadata = activation_of(start), start.cfg.metadata
     require(
-        activation is not None and layer_named(metadata.hook_name) is not None,
-        f"This {type(start).__name__} at {metadata.hook_name} has a formula or a site that we do "
-        "not train",
+        activation is not None, f"This {type(start).__name__} has a formula that we do not train"
     )
     require(
         start.cfg.d_in == start.cfg.d_out == d_model,

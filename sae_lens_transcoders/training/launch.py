@@ -1,12 +1,8 @@
-"""Find this process's place in a job that `torchrun` started, and stop all its ranks together."""
+"""Find this process's place in a job that `torchrun` started."""
 
 import atexit
 import copy
 import os
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +10,11 @@ import torch.distributed as dist
 
 from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
+from sae_lens_transcoders.training.config import require
+
+DEVICE_SETTINGS = ("device", "llm_device", "act_store_device")
+_FIRST_RANKS_SETTINGS = ("logger", "checkpoint_path", "n_checkpoints", "save_final_checkpoint")
+"""Scripts often set these on rank 0 alone, and they decide which exchanges take place."""
 
 
 def n_ranks() -> int:
@@ -24,44 +25,50 @@ def n_ranks() -> int:
 
 
 def join_job(cfg: Any) -> tuple[Any, Ranks]:
-    """The settings with this rank's own devices and the job's one checkpoint path."""
+    """The settings with this rank's own devices, and the first rank's logging and checkpoints."""
     if n_ranks() == 1:
         return cfg, ALONE
     cfg, local_rank = copy.copy(cfg), int(os.environ.get("LOCAL_RANK", 0))
-    for name in ("device", "llm_device", "act_store_device"):
+    for name in DEVICE_SETTINGS:
         setattr(cfg, name, usable_device(device_of_rank(getattr(cfg, name), local_rank)))
-    on_gpu = torch.device(cfg.device).type == "cuda"
-    if on_gpu:
+    cfg.model_from_pretrained_kwargs = _own_placement(cfg.model_from_pretrained_kwargs, local_rank)
+    if on_gpu := torch.device(cfg.device).type == "cuda":
         torch.cuda.set_device(cfg.device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if on_gpu else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        if not on_gpu:
+            leave_job_at_exit()
     ranks = Ranks(dist.new_group(backend="gloo"), cfg.device)
-    cfg.checkpoint_path = ranks.from_first(lambda: cfg.checkpoint_path)
+    vars(cfg).update(ranks.from_first(lambda: {n: getattr(cfg, n) for n in _FIRST_RANKS_SETTINGS}))
     return cfg, ranks
 
 
-def device_of_rank(name: str, local_rank: int) -> str:
+def leave_job_at_exit() -> None:
+    """With NCCL only after a success, because leaving waits for any exchange that is under way."""
+    if n_ranks() > 1:
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def device_of_rank(device: Any, local_rank: int) -> Any:
     """A GPU's number is that of the node's first rank, and the others count on from it."""
-    kind, _, index = str(name).partition(":")
-    return f"cuda:{int(index or 0) + local_rank}" if kind == "cuda" else name
+    kind, _, index = str(device).partition(":")
+    if kind.isdigit():  # as in a device_map, whose keys are text in JSON
+        return int(kind) + local_rank
+    return f"cuda:{int(index or 0) + local_rank}" if kind == "cuda" else device
 
 
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """SIGINT or SIGTERM asks for a stop after the step. A second one stops at once."""
-    requested = threading.Event()
-
-    def request(*_: Any) -> None:
-        if requested.is_set():
-            raise KeyboardInterrupt
-        requested.set()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
-    previous = {number: signal.signal(number, request) for number in signals}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def _own_placement(options: dict[str, Any], local_rank: int) -> dict[str, Any]:
+    options, placement = dict(options), options.get("device_map")
+    if limits := options.get("max_memory"):
+        options["max_memory"] = {device_of_rank(d, local_rank): size for d, size in limits.items()}
+    if isinstance(placement, dict):
+        options["device_map"] = {k: device_of_rank(d, local_rank) for k, d in placement.items()}
+    elif placement in ("auto", "balanced", "balanced_low_0", "sequential"):
+        require(
+            limits or os.environ.get("LOCAL_WORLD_SIZE") == "1" or not torch.cuda.is_available(),
+            f"With device_map {placement!r}, every rank would take all of its node's GPUs: name "
+            "the first rank's in max_memory",
+        )
+    elif placement is not None:
+        options["device_map"] = device_of_rank(placement, local_rank)
+    return options

@@ -8,14 +8,13 @@ from typing import Any
 import psutil
 import torch
 from sae_lens.util import str_to_dtype
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from sae_lens_transcoders.models.loading import hub_options
 from sae_lens_transcoders.models.lower_layers import cut_config
-from sae_lens_transcoders.models.sites import architecture_of, require_layer
-from sae_lens_transcoders.ops.ranks import rows_each
+from sae_lens_transcoders.ops.ranks import ALONE, rows_each
 from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training import replay
+from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import ReLUTrainingTranscoderConfig, require
 from sae_lens_transcoders.training.launch import device_of_rank
@@ -24,6 +23,7 @@ from sae_lens_transcoders.training.settings import (
     check_settings,
     evaluates,
     loading_options,
+    model_config,
     model_name_for,
     starts_by_layer,
 )
@@ -55,11 +55,8 @@ class MemoryEstimate:
         self._cfg, self._n_ranks, self._layers = cfg, n_ranks, sorted(starts)
         self._options, first = loading_options(cfg), starts[self._layers[0]]
         name = model_name_for(cfg, None, first)
-        config = AutoConfig.from_pretrained(name, **hub_options(self._options))
-        architecture_of(config)
+        config = model_config(name, self._layers, self._options)
         self._text = config.get_text_config()
-        for layer in self._layers:
-            require_layer(layer, self._text.num_hidden_layers, name)
         self._sae = completed(cfg, self._text.hidden_size, first, n_ranks)
         dtype = self._options["dtype"]
         own_dtype = config.dtype or self._text.dtype or torch.float32
@@ -85,8 +82,11 @@ class MemoryEstimate:
         need["cpu"]["Python"] = psutil.Process().memory_info().rss + _LOADED_LATER
         passing = [(device, "step", self._step())]
         one_whole = 2 * sae.d_sae * sae.d_in * str_to_dtype(sae.dtype).itemsize
-        if rank == 0:
-            passing.append(("cpu", "saving", n_layers * one_whole + self._gradient() // 2))
+        saved = n_layers * one_whole + self._gradient() // 2 if rank == 0 else 0
+        passing += [("cpu", "saving", saved), ("cpu", "calibration", 16 * n_layers * sae.d_in**2)]
+        # A checkpoint passes through main memory, unless it is being written from there.
+        if cfg.resume_from_checkpoint or (cfg.checkpoint_path and cfg.device != "cpu"):
+            passing.append(("cpu", "checkpoint", 12 * n_layers * self._n_own_weights()))
         if is_whole:
             passing.append((device, "evaluation", one_whole + self._evaluation()))
         # These come one after another, so each device needs room for its largest alone.
@@ -121,7 +121,7 @@ class MemoryEstimate:
             self._n_own_features(),
         )
         is_relu = isinstance(sae, ReLUTrainingTranscoderConfig)
-        l0 = getattr(sae, "k", None) or getattr(sae, "target_l0", None) or 64
+        l0 = sparsity_for(sae, ALONE).starting_l0
         chunk = min(n_tokens, tokens_per_chunk(n_features, torch.device(self._cfg.device)))
         # The penalty gives W_dec a second gradient. The chunk of z is gone by the backward pass.
         backward = self._gradient() + (4 * n_features * sae.d_in if is_relu else 0)

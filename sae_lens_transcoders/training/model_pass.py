@@ -21,7 +21,7 @@ class Tokens(NamedTuple):
     """(tokens, layers): the residual stream's norm, over the median of its context"""
 
     @classmethod
-    def joined(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
+    def concatenated(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
         return cls(
             *(torch.cat([t.to(device) for t in field]) for field in zip(*parts, strict=True))
         )
@@ -33,14 +33,16 @@ class Tokens(NamedTuple):
 class ModelPass:
     """Turns contexts into their MLP inputs. Each rank runs a share, and all get the whole."""
 
-    def __init__(self, model: Model, sites: Sequence[Site], max_tokens: int, ranks: Ranks) -> None:
+    def __init__(self, model: Model, sites: Sequence[Site], cfg: Any, ranks: Ranks) -> None:
         self._model, self._sites, self._ranks = model, sites, ranks
-        self._max_tokens = tokens_per_pass(max_tokens, device_of(sites[0].mlp))
+        wanted = cfg.store_batch_size_prompts * cfg.context_size
+        self._max_tokens = tokens_per_pass(wanted, device_of(sites[0].mlp))
+        self._store_device = cfg.act_store_device
         self.replay = Replay[list[Tokens]]()
 
     def __call__(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
         text = tuple((c.is_conversation, *c.tokens) for c, _ in contexts)
-        if len(set(self._ranks.gathered(hash(text)))) > 1:
+        if len(set(self._ranks.everyones(hash(text)))) > 1:
             raise ValueError("All ranks must be given the same rows, which they then share out.")
         return self.replay.result(text, lambda: self._shared_out(contexts))
 
@@ -50,13 +52,13 @@ class ModelPass:
         own = share_of(contexts, ranks.rank, ranks.size)
         # A rank with nothing to do still has to know the activations' shape and dtype.
         parts = self._run(own) or [self._run(contexts[:1])[0].at(slice(0))]
-        return [Tokens(*map(ranks.joined, Tokens.joined(parts, parts[0].x.device)))]
+        return [Tokens(*map(ranks.joined, Tokens.concatenated(parts, self._store_device)))]
 
     def _run(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
         parts = []
         for batch in in_batches(contexts, self._max_tokens):
             layers = mlp_inputs(self._model, self._sites, batch.tokens)
-            device = layers[0].x.device
+            device = self._store_device
             xs = [x[batch.counted].to(device) for x, _ in layers]
             ratios = [relative_to_context(norm, batch.counted).to(device) for _, norm in layers]
             parts.append(Tokens(torch.stack(xs, dim=1), torch.stack(ratios, dim=1)))

@@ -11,14 +11,13 @@ import torch
 from sae_lens import SAEConfig, Transcoder
 from sae_lens.pretokenize_runner import get_special_token_from_cfg
 from sae_lens.util import get_special_token_ids
-from transformers import AutoConfig
 
 from sae_lens_transcoders.data.contexts import ContextStream, Layout, start_token
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.formats.metadata import site_metadata
+from sae_lens_transcoders.models.architectures import names_mlp_site
 from sae_lens_transcoders.models.loading import (
-    hub_options,
     load_tokenizer,
     tokenizer_of,
     usable_device,
@@ -26,11 +25,11 @@ from sae_lens_transcoders.models.loading import (
 from sae_lens_transcoders.models.running import max_positions
 from sae_lens_transcoders.models.sites import (
     Model,
-    architecture_of,
+    adds_raw_output,
     mlp_site,
     model_type_of,
-    require_layer,
     warn_of_other_family,
+    writes_raw_output,
 )
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.training.completion import completed
@@ -40,6 +39,7 @@ from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed
 from sae_lens_transcoders.training.settings import (
     check_settings,
     loading_options,
+    model_config,
     model_name_for,
     n_steps_of,
     starts_by_layer,
@@ -52,6 +52,7 @@ class _ModelFacts:
     max_positions: int
     model_type: str | None
     tokenizer: Any
+    adds_raw_output: bool
 
 
 class Plan:
@@ -114,19 +115,26 @@ class Plan:
         return as_json(metadata)
 
     def _read_model_config(self) -> _ModelFacts:
-        config = AutoConfig.from_pretrained(self.model_name, **hub_options(self.loading_options))
-        architecture_of(config)
+        config = model_config(self.model_name, self.layers, self.loading_options)
         text = config.get_text_config()
-        for layer in self.layers:
-            require_layer(layer, text.num_hidden_layers, self.model_name)
         tokenizer = load_tokenizer(self.model_name, **self.loading_options)
         return _ModelFacts(
-            text.hidden_size, text.max_position_embeddings, text.model_type, tokenizer
+            text.hidden_size,
+            text.max_position_embeddings,
+            text.model_type,
+            tokenizer,
+            writes_raw_output(config),
         )
 
     def _inspect(self, model: Model) -> _ModelFacts:
         (d_model,) = {mlp_site(model, layer).d_model for layer in self.layers}
-        return _ModelFacts(d_model, max_positions(model), model_type_of(model), tokenizer_of(model))
+        return _ModelFacts(
+            d_model,
+            max_positions(model),
+            model_type_of(model),
+            tokenizer_of(model),
+            adds_raw_output(model),
+        )
 
     def _try_sources(self) -> None:
         """Read the start of each, so that a wrong or empty one is found now."""
@@ -146,6 +154,12 @@ class Plan:
     def _compare_with_starts(self) -> None:
         if (start := self.starts[self.layers[0]]) is None:
             return
+        for one in self.starts.values():
+            hooks = one.cfg.metadata.hook_name, one.cfg.metadata.hook_name_out  # type: ignore[union-attr]
+            require(
+                names_mlp_site(*hooks, lambda: self._facts.adds_raw_output),
+                f"We train from an MLP's input to its raw output, not {hooks[0]} to {hooks[1]}",
+            )
         warn_of_other_family(start, self.model_name, self._facts.model_type)
         for name in ("context_size", "prepend_bos"):
             if (own := start.cfg.metadata.get(name)) not in (None, getattr(self.cfg, name)):

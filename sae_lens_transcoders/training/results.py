@@ -95,8 +95,11 @@ def public_settings(cfg: Any) -> dict[str, Any]:
 
 
 def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, Evaluation]:
-    """On the held-out data, or without any, on the start of the training data."""
-    cfg, home = plan.cfg, transcoder.device
+    """On the held-out data, or without any, on the start of the training data.
+
+    The transcoder is moved to the run's device.
+    """
+    cfg = plan.cfg
     sources = {str(path): Source(path) for path in cfg.sae.eval_dataset_paths} or {
         name: source
         for name, source in plan.sources.items()
@@ -108,9 +111,7 @@ def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, 
         "outlier_factor": cfg.sae.outlier_factor,
     }
     transcoder.to(cfg.device)
-    found = {name: evaluate(model, transcoder, data, **limits) for name, data in sources.items()}
-    transcoder.to(home)
-    return found
+    return {name: evaluate(model, transcoder, data, **limits) for name, data in sources.items()}
 
 
 def add_evaluations(folder: Path, evaluations: Iterable[Evaluation]) -> None:

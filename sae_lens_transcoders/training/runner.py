@@ -3,13 +3,11 @@
 import logging
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from sae_lens import LanguageModelSAERunnerConfig, Transcoder
-from sae_lens.training._interruption import InterruptedException
 from tqdm.auto import tqdm
 
 from sae_lens_transcoders.analysis.evaluation import Evaluation
@@ -23,11 +21,12 @@ from sae_lens_transcoders.models.running import without_dropout
 from sae_lens_transcoders.models.sites import Model
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration
-from sae_lens_transcoders.training.launch import join_job, stop_requests
+from sae_lens_transcoders.training.launch import join_job, leave_job_at_exit
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import evaluate_run
 from sae_lens_transcoders.training.settings import evaluates
+from sae_lens_transcoders.training.stopping import CheckpointSchedule, stop_requests
 from sae_lens_transcoders.training.store import Store
 from sae_lens_transcoders.training.trainer import Trainer
 
@@ -53,7 +52,7 @@ class TranscoderTrainingRunner:
         self.model = self._load_model() if override_model is None else override_model
         self.store = Store(plan, self.model)
         self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
-        self._rolling_checkpoint: Path | None = None
+        self._schedule = CheckpointSchedule(plan, self.save_checkpoint)
 
     def run(self) -> Transcoder | dict[str, Transcoder] | None:
         """Train and save. Returns the transcoder, or with `layers`, each under `blocks.N.mlp`.
@@ -66,14 +65,15 @@ class TranscoderTrainingRunner:
             else:
                 self._resume(self._resume_from)
             # A signal that comes after the last step waits for the result to be saved.
-            with stop_requests() as stop:
+            with stop_requests(self.ranks.size == 1) as stop:
                 self._train(stop)
                 if self.cfg.save_final_checkpoint:
                     self.save_checkpoint("final_")
                 trained = {layer: self.export(layer) for layer in self.plan.layers}
-                if not self.ranks.is_first:
-                    return None
-                output = self.plan.output_path and self._save_result(self.plan.output_path, trained)
+                output = self.ranks.from_first(lambda: self._save_result(trained))
+            leave_job_at_exit()
+            if not self.ranks.is_first:
+                return None
             for layer, transcoder in trained.items():
                 if transcoder.device != torch.device(self.cfg.device):
                     self.trainers[layer].optimizer.state.clear()  # to make room
@@ -126,13 +126,8 @@ class TranscoderTrainingRunner:
                 "trainers": {str(n): trainer.state_dict() for n, trainer in self.trainers.items()},
             }
             checkpoints.write_state(stage, state, self.ranks)
-        self._supersede_rolling_checkpoint()
+        self._schedule.note_saved()
         return path
-
-    def _supersede_rolling_checkpoint(self) -> None:
-        if self._rolling_checkpoint is not None and self.ranks.is_first:
-            checkpoints.discard(self._rolling_checkpoint)
-        self._rolling_checkpoint, self._last_saved = None, time.monotonic()
 
     def _load_model(self) -> Model:
         """The plain model, which gives the same activations as any other class, and faster."""
@@ -159,7 +154,8 @@ class TranscoderTrainingRunner:
             tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
 
     def _train(self, stop: threading.Event) -> None:
-        size, self._last_saved = self.cfg.train_batch_size_tokens, time.monotonic()
+        size = self.cfg.train_batch_size_tokens
+        self._schedule.note_saved()
         total, done = self.plan.n_steps * size, self.n_steps * size
         look: dict[str, Any] = {
             "unit": "token",
@@ -178,40 +174,13 @@ class TranscoderTrainingRunner:
                     tracking.log_step(self.plan, layer, trainer, self.store.report, evaluations)
                 bar.update(size)
                 if self.n_steps < self.plan.n_steps:
-                    self._checkpoint_or_stop(stop)
+                    self._schedule.after_step(self.n_steps, stop)
 
     def _checked_progress(self) -> dict[str, float]:
         for trainer in self.trainers.values():
             trainer.require_finite()
         metrics = trainer.metrics()
         return {"explained": metrics["metrics/explained_variance"], "l0": metrics["metrics/l0"]}
-
-    def _checkpoint_or_stop(self, stop: threading.Event) -> None:
-        # Clocks and signals differ between ranks, which must all do the same.
-        wishes = torch.tensor([self._wants_rolling_checkpoint(), stop.is_set()])
-        wants_rolling, wants_stop = self.ranks.reduced(wishes, "MAX")
-        parts, total = self.cfg.n_checkpoints + 1, self.plan.n_steps
-        if wants_stop:
-            self._stop()
-        elif self.n_steps * parts // total > (self.n_steps - 1) * parts // total:
-            self.save_checkpoint()
-        elif wants_rolling:
-            self._rolling_checkpoint = self.save_checkpoint()
-
-    def _wants_rolling_checkpoint(self) -> bool:
-        """Ranks cannot save once one of them is lost, so a job of several saves at its start."""
-        if self.cfg.checkpoint_path is None or not (
-            minutes := self.cfg.sae.checkpoint_every_minutes
-        ):
-            return False
-        is_start = self.ranks.size > 1 and self.n_steps == 1
-        return is_start or time.monotonic() - self._last_saved > 60 * minutes
-
-    def _stop(self) -> None:
-        if self.cfg.checkpoint_path is None:
-            raise InterruptedException("Stopped. There is no checkpoint_path to save to.")
-        path = self.save_checkpoint()
-        raise InterruptedException(f"Stopped. To go on, add --resume_from_checkpoint {path}")
 
     def _evaluate_in_passing(self, layer: int) -> dict[str, Evaluation]:
         transcoder = self.export(layer)
@@ -230,7 +199,9 @@ class TranscoderTrainingRunner:
         folder = results.layer_folder(root, self.plan, layer)
         results.write_layer(folder, transcoder, trainer.firing_rates, metrics, self.cfg)
 
-    def _save_result(self, output: Path, trained: dict[int, Transcoder]) -> Path:
+    def _save_result(self, trained: dict[int, Transcoder]) -> Path | None:
+        if (output := self.plan.output_path) is None:
+            return None
         if results.is_taken(output, self.plan):
             taken, output = output, free_name(output.absolute())
             logger.warning("Another result has appeared in %s, so ours goes to %s.", taken, output)
@@ -238,7 +209,7 @@ class TranscoderTrainingRunner:
             for layer, transcoder in trained.items():
                 self._write_layer(stage, layer, transcoder)
         tqdm.write(results.summary(output, self.store.report(self.plan.layers[0])), file=sys.stderr)
-        self._supersede_rolling_checkpoint()
+        self._schedule.note_saved()
         return output
 
     def _report(self, output: Path, trained: dict[int, Transcoder]) -> None:
@@ -248,4 +219,6 @@ class TranscoderTrainingRunner:
             results.add_evaluations(
                 folder, evaluate_run(self.plan, self.model, transcoder).values()
             )
+            if self.ranks.size > 1:  # whose device has room for one layer
+                transcoder.to("cpu")
         tracking.log_result(self.plan, output)

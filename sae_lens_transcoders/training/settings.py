@@ -6,16 +6,21 @@ from typing import Any
 
 from sae_lens import LanguageModelSAERunnerConfig, Transcoder
 from sae_lens.util import str_to_dtype
+from transformers import AutoConfig
 
-from sae_lens_transcoders.formats.loading import layer_of, load_transcoder
+from sae_lens_transcoders.formats.loading import load_transcoder
 from sae_lens_transcoders.models.architectures import layer_named, site_id
 from sae_lens_transcoders.models.loading import (
     WEIGHT_PROCESSING,
+    hub_options,
     working_dtype,
 )
 from sae_lens_transcoders.models.sites import (
     Model,
+    architecture_of,
+    layer_of,
     name_of,
+    require_layer,
 )
 from sae_lens_transcoders.training.config import require
 from sae_lens_transcoders.training.trainer import LearningRate
@@ -92,6 +97,15 @@ def model_name_for(cfg: Any, model: Model | None, start: Transcoder | None) -> s
     name = None if start is None else start.cfg.metadata.model_name
     require(name, "Give a model_name")
     return str(name)
+
+
+def model_config(name: str, layers: list[int], options: dict[str, Any]) -> Any:
+    """Checked to be of a mapped architecture that has these layers."""
+    config = AutoConfig.from_pretrained(name, **hub_options(options))
+    architecture_of(config)
+    for layer in layers:
+        require_layer(layer, config.get_text_config().num_hidden_layers, name)
+    return config
 
 
 def evaluates(cfg: Any) -> bool:

@@ -43,7 +43,7 @@ class Pool:
     def _filled(self, size: int) -> Tokens:
         parts = [] if self._held is None else [self._held]
         parts += self.feed.read(size - sum(len(part.x) for part in parts))
-        held = Tokens.joined(parts, self._device)
+        held = Tokens.concatenated(parts, self._device)
         if not self._mixing:
             return held
         # Seeded by its place in the run, so that there is no generator state to save.
@@ -57,15 +57,14 @@ class Pool:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.feed.load_state_dict(state["feed"])
         self.n_served = state["n_served"]
-        self._held = state["held"] and Tokens.joined([Tokens(**state["held"])], self._device)
+        self._held = state["held"] and Tokens.concatenated([Tokens(**state["held"])], self._device)
 
 
 class Store:
     def __init__(self, plan: Plan, model: Model, model_pass: ModelPass | None = None) -> None:
         self._plan, self._cfg = plan, plan.cfg
         self._sites = [mlp_site(model, layer) for layer in plan.layers]
-        max_tokens = self._cfg.store_batch_size_prompts * self._cfg.context_size
-        self.model_pass = model_pass or ModelPass(model, self._sites, max_tokens, plan.ranks)
+        self.model_pass = model_pass or ModelPass(model, self._sites, plan.cfg, plan.ranks)
         self._pools = {
             name: Pool(
                 self._feed(name),
@@ -95,7 +94,7 @@ class Store:
         counts = +Counter(quotas(self._plan.shares, served, self._cfg.train_batch_size_tokens))
         with self._model_precision():
             parts = [self._pools[name].take(count) for name, count in counts.items()]
-        batch = Tokens.joined(parts, self._cfg.act_store_device)
+        batch = Tokens.concatenated(parts, self._cfg.act_store_device)
         for i, site in enumerate(self._sites):
             yield site.layer, *self._pair(site, batch.x[:, i], batch.residual_ratio[:, i], counts)
 

@@ -1,0 +1,76 @@
+"""When a run saves a checkpoint, and when it stops early."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from sae_lens.training._interruption import InterruptedException
+
+from sae_lens_transcoders.training import checkpoints
+from sae_lens_transcoders.training.plan import Plan
+
+
+class CheckpointSchedule:
+    """Those that `n_checkpoints` asks for stay. The one that the clock asks for is replaced."""
+
+    def __init__(self, plan: Plan, save: Callable[[], Path]) -> None:
+        self._plan, self._save = plan, save
+        self._rolling: Path | None = None
+        self._last_saved = time.monotonic()
+
+    def after_step(self, step: int, stop: threading.Event) -> None:
+        # Clocks and signals differ between ranks, which must all do the same.
+        wishes = torch.tensor([self._wants_rolling(step), stop.is_set()])
+        wants_rolling, wants_stop = self._plan.ranks.reduced(wishes, "MAX")
+        parts, total = self._plan.cfg.n_checkpoints + 1, self._plan.n_steps
+        if wants_stop and self._plan.checkpoint_path is None:
+            raise InterruptedException("Stopped. There is no checkpoint_path to save to.")
+        if wants_stop:
+            path = self._save()
+            raise InterruptedException(f"Stopped. To go on, add --resume_from_checkpoint {path}")
+        if step * parts // total > (step - 1) * parts // total:
+            self._save()
+        elif wants_rolling:
+            self._rolling = self._save()
+
+    def note_saved(self) -> None:
+        """Something later is now whole on disk, or nothing is yet to be lost."""
+        if self._rolling is not None and self._plan.ranks.is_first:
+            checkpoints.discard(self._rolling)
+        self._rolling, self._last_saved = None, time.monotonic()
+
+    def _wants_rolling(self, step: int) -> bool:
+        """Ranks cannot save once one of them is lost, so a job of several saves at its start."""
+        minutes = self._plan.cfg.sae.checkpoint_every_minutes
+        if self._plan.checkpoint_path is None or not minutes:
+            return False
+        is_start = self._plan.ranks.size > 1 and step == 1
+        return is_start or time.monotonic() - self._last_saved > 60 * minutes
+
+
+@contextmanager
+def stop_requests(is_alone: bool) -> Iterator[threading.Event]:
+    """SIGINT or SIGTERM asks for a stop after the step. A second one stops a lone process at once.
+
+    A rank may get one signal twice: from its sender, and passed on by torchrun.
+    """
+    requested = threading.Event()
+
+    def request(*_: Any) -> None:
+        if requested.is_set() and is_alone:
+            raise KeyboardInterrupt
+        requested.set()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    signals = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.signal(number, request) for number in signals}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
