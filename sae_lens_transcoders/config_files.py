@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 MAX_BYTES = 2**20
-MAX_VALUES = 200_000
-"""YAML's aliases can make billions from a few lines."""
+MAX_EXPANDED = 2 * MAX_BYTES
+"""In characters and values. YAML's aliases can make billions from a few lines."""
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -31,12 +31,12 @@ class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, and reads 5e-4 and 1e6 as the numbers that people mean."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        waiting, n_values = [node], 0
+        waiting, size = [node], 0
         while waiting:
-            children = _children(waiting.pop())
-            if (n_values := n_values + len(children)) > MAX_VALUES:
-                raise yaml.YAMLError(f"it has over {MAX_VALUES:,} values")
-            waiting += children
+            part = waiting.pop()
+            if (size := size + 4 + len(part.value)) > MAX_EXPANDED:
+                raise yaml.YAMLError(f"its aliases expand to over {MAX_EXPANDED >> 20} MiB")
+            waiting += _children(part)
         return super().construct_document(node)
 
 

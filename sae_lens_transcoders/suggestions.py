@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 
-def did_you_mean(name: str, names: Iterable[str], cutoff: float = 0.6) -> str:
+def did_you_mean(name: str, names: Iterable[str], cutoff: float = 0.6, tail: str = "") -> str:
     """A sentence to add to an error, or nothing."""
     by_lower_case = {one.lower(): one for one in names}
     near = get_close_matches(name.lower(), by_lower_case, 1, cutoff)
-    return f" Did you mean {by_lower_case[near[0]]}?" if near else ""
+    return f" Did you mean {by_lower_case[near[0]]}{tail}?" if near else ""

@@ -106,6 +106,10 @@ def test_demo(run, model_folder):
         (["eval", "a.pt", "--model", "m", "--data", "a.jsonl"], "no file a.jsonl"),
         (["train", "--config", "a.pt"], "not valid YAML"),
         (["train", "--architecture", "topk"], "not a transcoder"),
+        (["train", "--architecture", "topk_transcodr"], "mean topk_transcoder?"),
+        (["train", "--d_sea", "4"], "mean --d_sae?"),
+        (["inspect", "qwen35-9b"], "mean mi4toolcalling-qwen35-9b?"),
+        (["convert", "a.pt", "b.pt", "--to", "sparsify"], "would be a folder"),
         (["train", "--k", "many"], "invalid int value"),
     ],
 )
@@ -114,3 +118,10 @@ def test_a_mistake_gets_one_line(arguments, cause, capsys):
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line
+
+
+def test_a_mistyped_command_gets_one_line_and_the_nearest(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspct"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Did you mean inspect?" in line

@@ -338,7 +338,7 @@ def test_a_recipe_has_its_releases_layers_and_fits_a_plan(recipe, capsys, monkey
         one[0, "cuda"]["weights and Adam"] / 4, rel=0.01
     )
     assert main(["train", "--dry_run", "--ranks", "4", *flags]) == 0
-    assert "each of 1 to 3" in capsys.readouterr().out
+    assert "each up to 3" in capsys.readouterr().out
 
 
 def test_the_mistral_recipe_fits_eight_80_gb_cards(capsys):

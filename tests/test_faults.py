@@ -114,6 +114,14 @@ def test_a_gpu_run_resumes_on_either_device(settings_for):
         assert loss == pytest.approx(metrics()["last_step"]["mse_loss"], rel=0.03)
 
 
+def test_a_run_resumes_with_the_model_in_another_dtype(settings_for):
+    train(settings_for(n_checkpoints=1))
+    loading = {"model_from_pretrained_kwargs": {"dtype": "bfloat16"}}
+    train(settings_for(resume_from_checkpoint="checkpoints", output_path="half", **loading))
+    loss = metrics("half")["last_step"]["mse_loss"]
+    assert loss == pytest.approx(metrics()["last_step"]["mse_loss"], rel=0.05)
+
+
 def test_a_finished_run_can_be_extended(settings_for):
     sae, longer = {"calibration_tokens": 5120}, {"training_tokens": 7680, "output_path": None}
     train(settings_for(sae, save_final_checkpoint=True, output_path=None))

@@ -297,6 +297,8 @@ def test_a_broken_file_is_named_with_the_cause(to, damage):
     [
         ("sae_lens", {"architecture": "topk"}, "not a transcoder"),
         ("sae_lens", {"d_sae": 10**12}, "does not fit"),
+        ("sae_lens", {"k": 8.0}, "not a whole number"),
+        ("circuit_tracer", {"activation": "jumprelu"}, "no threshold"),
         ("sae_lens", {"k": 97}, "k is 97"),
         ("sparsify", {"transcode": False}, "an autoencoder"),
         ("sparsify", {"activation": "groupmax"}, "groupmax"),

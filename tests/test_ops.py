@@ -73,13 +73,21 @@ def test_the_triton_kernels_equal_dense_products(dtype, width, device, monkeypat
     matrix, left, right = (t.to(device, dtype) for t in tensors)
     places = matrix.nonzero(as_tuple=True)
     pattern = sparse.Pattern(*(p.contiguous() for p in places), (6, 40))
+    transposed, order = pattern.transposed
     for got, wanted in [
         (pattern.times(matrix[places], right), matrix.double() @ right.double()),
-        (pattern.transposed_times(matrix[places], left), matrix.double().T @ left.double()),
+        (transposed.times(matrix[places][order], left), matrix.double().T @ left.double()),
         (pattern.sample(left, right), (left.double() @ right.double().T)[places]),
     ]:
         assert got.dtype == dtype
         assert (got - wanted).norm() < max(1e-13, 4 * torch.finfo(dtype).eps) * wanted.norm()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton either compiles or interprets")
+def test_the_whole_backward_pass_through_the_interpreted_kernels(monkeypatch):
+    kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels")
+    monkeypatch.setattr(sparse, "_kernels_for", lambda _: kernels)
+    test_other_precisions_give_close_values_and_gradients(torch.float64, "cpu")
 
 
 @pytest.mark.gpu
@@ -174,3 +182,28 @@ def test_a_model_with_fast_products_gives_the_same_output():
     with torch.no_grad():
         wanted = model(x := torch.randn(3, 7, 256))
         torch.testing.assert_close(use_fast_products(model)(x), wanted)
+
+
+@pytest.mark.parametrize("name", ["topk", "signed", "sparse relu"])
+def test_second_derivatives_equal_the_dense_twin(name):
+    rule = RULES[name][0]
+    inputs = [torch.randn(*shape).double() for shape in [(9, 6), (512, 6), (512,), (512, 5)]]
+    inputs = inputs[0], inputs[1] / 6**0.5, inputs[2] / 10 - 3, inputs[3]
+    directions = tuple(map(torch.randn_like, inputs))
+
+    def ours(x, W_enc, b_enc, W_dec):
+        code = encode(x, W_enc, b_enc, rule)
+        assert isinstance(code, SparseCode)
+        return code.decode(W_dec).sin().sum()
+
+    def twin(x, W_enc, b_enc, W_dec):
+        return (dense_activations(x @ W_enc.T + b_enc, rule) @ W_dec).sin().sum()
+
+    for product in (torch.autograd.functional.jvp, torch.autograd.functional.hvp):
+        torch.testing.assert_close(*(product(f, inputs, directions) for f in (ours, twin)))
+
+
+def test_forward_mode_is_refused_rather_than_wrong():
+    x, W = torch.randn(4, 256), torch.randn(512, 256)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError):
+        encode(torch.autograd.forward_ad.make_dual(x, x), W, torch.zeros(512), TopK(3))

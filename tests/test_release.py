@@ -45,6 +45,11 @@ class SlottedArgs:
     topk: int
 
 
+@dataclasses.dataclass(slots=True, frozen=True)
+class FrozenArgs:
+    topk: int
+
+
 class Bomb:
     def __reduce__(self):
         return exec, ("open('exploded', 'w').close()",)
@@ -256,6 +261,45 @@ def test_a_damaged_byte_loads_or_is_refused(place, byte):
         assert slt.load_transcoder(path).W_dec.shape == (4, 2)
     except ValueError as error:
         assert str(path) in str(error)
+
+
+HOSTILE = {
+    "deep key": b"\x80\x02})" + b"\x85" * 200_000 + b"Ns.",
+    "key that holds itself 2^60 times": b"\x80\x02})" + b"2\x86" * 60 + b"Ns.",
+    "the same in a set": b"\x80\x04\x8f()" + b"2\x86" * 60 + b"\x90.",
+    "the same as the layer": b"\x80\x02}Vlayer\n)" + b"2\x86" * 60 + b"s.",
+    "absurd length": b"\x80\x05\x96" + (2**36).to_bytes(8, "little") + b".",
+    "many sets": b"\x80\x04" + b"\x8f" * 2**22 + b".",
+    "many classes": b"\x80\x02" + b"".join(b"ca\nb%d\n" % i for i in range(50_000)) + b".",
+    "reused arguments": b"ca\nb\nq\x00(" + b"N" * 10**5 + b"tq\x01" + b"h\x00h\x01R" * 10**5 + b".",
+}
+
+
+def test_hostile_pickles_are_refused_under_a_memory_cap():
+    for name, data in HOSTILE.items():
+        with zipfile.ZipFile(f"{name}.pt", "w") as archive:
+            archive.writestr("a/data.pkl", data)
+    program = """
+import pathlib, resource, psutil, sae_lens_transcoders as slt
+load = slt.load_transcoder
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**28,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+for file in pathlib.Path().glob("*.pt"):
+    try:
+        load(file)
+    except ValueError as error:
+        print(error)
+"""
+    complaints = python("-c", program).stdout.splitlines()
+    assert len(complaints) == len(HOSTILE) and not any("MemoryError" in c for c in complaints)
+
+
+@pytest.mark.parametrize("args", [FrozenArgs(5), collections.UserDict(topk=5), {"top_k": 5}])
+def test_args_that_hide_k_are_not_taken_for_relu(args):
+    torch.save({"model": random_weights(), "args": args}, FILE)
+    with pytest.raises(ValueError, match="activation is unknown"):
+        slt.load_transcoder(FILE)
+    assert_matches(slt.load_transcoder(FILE, k=5), random_weights(), k=5)
 
 
 def test_mistyped_names_and_later_formats():

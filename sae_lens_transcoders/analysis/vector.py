@@ -26,6 +26,10 @@ class Vector:
     layer: int
     model_name: str = ""
 
+    def __post_init__(self) -> None:
+        if self.values.ndim != 1:
+            raise ValueError(f"A vector is (d_model,), not {tuple(self.values.shape)}.")
+
     @property
     def direction(self) -> Tensor:
         """(d_model,), of length one."""
@@ -42,6 +46,8 @@ class Vector:
     @classmethod
     def load(cls, path: str | Path) -> "Vector":
         """From a file that `save` or `explain` wrote."""
+        if Path(path).expanduser().is_dir():
+            raise IsADirectoryError(f"{path} is a folder. Name the vector's file in it.")
         try:
             with safe_open(Path(path).expanduser(), "pt") as file:
                 facts, values = file.metadata(), file.get_tensor("vector")
@@ -49,7 +55,7 @@ class Vector:
                 int(facts["format_version"]),
                 cls(values, int(facts["layer"]), facts["model"]),
             )
-        except (KeyError, SafetensorError, TypeError) as error:
+        except (KeyError, SafetensorError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a saved vector: {error!r}") from None
         require_known_version(version, FORMAT_VERSION, path)
         return vector

@@ -42,6 +42,12 @@ def _pairs(args: Namespace, tokenizer: Any) -> list[Pair]:
         if args.clean_verbs or args.corrupt_verbs or args.tools or args.system:
             raise ValueError("Verbs, --tools and --system go with --requests, not with --pairs.")
         return read_pairs(args.pairs, tokenizer)
-    tools = args.tools and parse_json(Path(args.tools).read_text("utf-8-sig"), args.tools)
+    tools = args.tools and _read_tools(Path(args.tools))
     requests, verbs = read_requests(args.requests), (args.clean_verbs, args.corrupt_verbs)
     return build_pairs(tokenizer, requests, *verbs, tools, args.system)
+
+
+def _read_tools(file: Path) -> list[Any]:
+    if not isinstance(tools := parse_json(file.read_bytes(), str(file)), list):
+        raise ValueError(f"{file} must hold a list of tools.")
+    return tools

@@ -1,11 +1,14 @@
 """The `sae-lens-transcoders` command. Heavy imports wait for a subcommand, to keep help quick."""
 
 import argparse
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
+
+from sae_lens_transcoders.suggestions import did_you_mean
 
 _TRANSCODER = "a file or folder in any format, RELEASE/ID, or ORG/REPO[/PATH] on the hub"
 _TRANSCODERS = f"each {_TRANSCODER}; or a folder of several, or a whole RELEASE"
@@ -32,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """In one line, like every other mistake."""
-        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+        slip = re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
+        hint = did_you_mean(slip[1], re.findall(r"\w+", slip[2])) if slip else ""
+        self.exit(2, f"error: {message}.{hint} See `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,7 +88,7 @@ def _convert(command: argparse.ArgumentParser) -> None:
 def _source(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoder", help=_TRANSCODER)
     command.add_argument("--layer", type=int, help="picks one from a folder or a release")
-    command.add_argument("--k", type=int, help="for a .pt file that does not say; 0 for ReLU")
+    _k(command)
 
 
 def _eval(command: argparse.ArgumentParser) -> None:
@@ -106,6 +111,7 @@ def _explain(command: argparse.ArgumentParser) -> None:
     command.add_argument("--out", required=True, help="a folder for the report")
     command.add_argument("--layer", type=int, help="by default, chosen by the sweep")
     command.add_argument("--transcoders", nargs="+", default=[], help=_TRANSCODERS)
+    _k(command)
     command.add_argument("--clean_verbs", nargs="+")
     command.add_argument("--corrupt_verbs", nargs="+")
     command.add_argument("--tools", help="a JSON file with the list of tools for the requests")
@@ -119,6 +125,7 @@ def _explain(command: argparse.ArgumentParser) -> None:
 
 def _features(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoders", nargs="+", help=_TRANSCODERS)
+    _k(command)
     command.add_argument("--features", nargs="+", required=True, help="as N, or as LAYER:N")
     command.add_argument("--data", required=True, help="a file or a hub data set")
     command.add_argument("--out", required=True, help="a folder for the report")
@@ -134,6 +141,10 @@ def _model_and_corpus(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--max_tokens", type=int, help="of each --data; by default all of a file, or else 100,000"
     )
+
+
+def _k(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--k", type=int, help="for a .pt file that does not say; 0 for ReLU")
 
 
 def _screening(command: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ HUB_TOKENS = 100_000
 
 def transcoders(args: Namespace, sources: Iterable[str]) -> list[Transcoder]:
     device = usable_device(args.device)
-    return [one for source in sources for one in load_transcoders(source, device)]
+    return [one for source in sources for one in load_transcoders(source, device, k=args.k)]
 
 
 def model_name(args: Namespace, loaded: Sequence[Transcoder]) -> str:

@@ -96,9 +96,8 @@ def print_memory(needs: list[dict[str, Any]], n_ranks: int) -> None:
     """`needs` has rank 0, and rank 1 for all the others."""
     rows = (
         [
-            f"each of 1 to {n_ranks - 1}" if need["rank"] and n_ranks > 2 else str(need["rank"]),
-            need["device"]
-            + (" and on" if need["rank"] and n_ranks > 2 and ":" in need["device"] else ""),
+            f"1, and so each up to {n_ranks - 1}" if need["rank"] and n_ranks > 2 else need["rank"],
+            need["device"],
             f"{need['bytes'] / 1e9:.2f}",
             ", ".join(f"{part} {size / 1e9:.2f}" for part, size in need["parts"].items()),
         ]

@@ -1,7 +1,10 @@
+import io
 import json
 import os
+import re
 import sys
 from argparse import Namespace
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,8 @@ from sae_lens_transcoders.cli.tables import print_json, print_memory
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import shipped
 from sae_lens_transcoders.plugin import parse_training_flags
-from sae_lens_transcoders.training.config import TrainingTranscoderConfig
+from sae_lens_transcoders.suggestions import did_you_mean
+from sae_lens_transcoders.training.config import CONFIGS
 from sae_lens_transcoders.training.launch import n_ranks
 from sae_lens_transcoders.training.memory import MemoryEstimate
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
@@ -39,12 +43,10 @@ def run(args: Namespace) -> None:
     if "--help" in flags or "-h" in flags or not flags:
         print(_OWN_FLAGS)
         flags.append("--help")
-    cfg = parse_training_flags(["--architecture", "topk_transcoder", *flags])
+    cfg = _parsed(["--architecture", "topk_transcoder", *flags])
     for name, value in literal.items():
         if f"--{name}" not in (flag.partition("=")[0] for flag in args.flags):
             setattr(cfg, name, value)
-    if not isinstance(cfg.sae, TrainingTranscoderConfig):
-        raise ValueError(f"The architecture {cfg.sae.architecture()} is not a transcoder.")
     if args.dry_run:
         _print_needs(cfg, n_ranks() if args.ranks is None else args.ranks, args.json)
         return
@@ -55,6 +57,26 @@ def run(args: Namespace) -> None:
     except InterruptedException as stop:
         print(stop, file=sys.stderr)
         raise KeyboardInterrupt from None
+
+
+def _parsed(flags: list[str]) -> Any:
+    """SAELens's parser answers a mistake with pages of usage, of which the last line is kept."""
+    architectures = [config.architecture() for config in CONFIGS]
+    if (chosen := re.findall(r"--architecture[ =](\S*)", " ".join(flags))[-1]) not in architectures:
+        hint = did_you_mean(chosen, architectures, cutoff=0)
+        raise ValueError(f"The architecture {chosen} is not a transcoder.{hint}")
+    try:
+        with redirect_stderr(complaint := io.StringIO()):
+            cfg = parse_training_flags(flags)
+        sys.stderr.write(complaint.getvalue())
+        return cfg
+    except SystemExit as exit:
+        if not exit.code:  # after --help
+            raise
+    usage, _, cause = complaint.getvalue().rpartition("error: ")
+    slip = re.search(r"unrecognized arguments: (--[\w-]+)", cause)
+    hint = did_you_mean(slip[1], re.findall(r"--\w+", usage)) if slip else ""
+    raise ValueError(f"{cause.strip()}.{hint}")
 
 
 def _print_needs(cfg: Any, size: int, as_json: bool) -> None:

@@ -71,7 +71,9 @@ class Source:
             return self._file_rows(path)
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return self._table_rows(datasets.load_from_disk(str(path)))
-        if path.suffix.lower() in _FILE_TYPES or (path.is_absolute() and not path.exists()):
+        if path.suffix.lower() in (*_FILE_TYPES, ".csv", ".gz") or (
+            path.is_absolute() and not path.exists()
+        ):
             raise FileNotFoundError(f"There is no file {self}.")
         name = str(path) if path.exists() else str(self.data)
         return self._table_rows(
@@ -110,7 +112,7 @@ class Source:
             raise ValueError(f"{path} is not a whole Parquet file: {error}") from None
 
 
-def parse_json(text: str, place: str) -> Any:
+def parse_json(text: str | bytes, place: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

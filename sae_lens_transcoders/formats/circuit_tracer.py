@@ -48,6 +48,8 @@ def read(file: Path) -> Stored:
             )
         is_shared = not threshold.ndim and "b_enc" in tensors
         tensors["threshold"] = threshold.expand_as(tensors["b_enc"]) if is_shared else threshold
+    elif str(config.get("activation")).startswith("jump"):
+        raise ValueError(f"its activation is {config['activation']}, but it has no threshold")
     facts = noted | {"model_name": config.get("model_name")}
     x_name, y_name = (f"blocks.{layer}.{config[key]}" for key in _HOOK_KEYS)
     if (x_name, y_name) == bridge_hooks(layer):

@@ -34,7 +34,8 @@ def convert(
 ) -> Path:
     """Write all that `source` holds into a new folder, and return its path.
 
-    Every weight keeps its value, and memory holds at most one matrix, of (d_sae, d_in).
+    Every weight keeps its value, and memory holds only a matrix (d_sae, d_in) that has to be
+    transposed or widened.
 
     Args:
         source: Anything that `load_transcoder` takes, as are `layer` and `k`; or a transcoder.
@@ -47,10 +48,13 @@ def convert(
     destination = Path(destination).expanduser()
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise FileExistsError(f"{destination} exists and is not empty. Name another.")
+    is_file = to == "release" and destination.suffix.lower() == ".pt"
+    if not is_file and destination.suffix.lower() in (".pt", ".pth", ".safetensors"):
+        raise ValueError(f"{destination} would be a folder. Only release is a file, ending in .pt.")
     found = _read_all(source, layer, k)
     try:
         transcoders = [_of_model(stored, model, to) for stored in found]
-        if to == "release" and destination.suffix.lower() == ".pt":
+        if is_file:
             release.write_file(destination, transcoders)
         else:
             with staged(destination) as stage:

@@ -16,6 +16,7 @@ from sae_lens_transcoders.formats.catalog import catalog
 from sae_lens_transcoders.formats.hub import HubPath
 from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate
 from sae_lens_transcoders.formats.stored import Stored, assemble
+from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.models.sites import layer_of
 
 
@@ -40,13 +41,17 @@ def load_transcoder(
         k: The activation of a release file that does not say: TopK's k, or 0 for ReLU.
     """
     dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
+    device = usable_device(device)
     (place,) = locate(source, layer)
-    return _load(place, str(device), dtype, layer, k)
+    return _load(place, device, dtype, layer, k)
 
 
-def load_transcoders(source: str | Path, device: str | torch.device = "cpu") -> list[Transcoder]:
+def load_transcoders(
+    source: str | Path, device: str | torch.device = "cpu", *, k: int | None = None
+) -> list[Transcoder]:
     """All that a source holds, by layer. The arguments are as for `load_transcoder`."""
-    return [_load(place, str(device)) for place in locate(source, several=True)]
+    device = usable_device(device)
+    return [_load(place, device, k=k) for place in locate(source, several=True)]
 
 
 def _load(
@@ -74,12 +79,13 @@ def read(place: Place, layer: int | None = None, k: int | None = None) -> Stored
     if isinstance(place, Listed):
         return Stored.of(_load(place, "cpu", None, layer, k))
     entry = place.entry
+    layer = entry.layer if entry is not None and layer is None else layer
     with _naming(place):
         match place.format:
             case "release":
                 stored = release.read(place.path, entry, layer, k)
             case "sparsify":
-                stored = sparsify.read(place.path, layer if entry is None else entry.layer)
+                stored = sparsify.read(place.path, layer)
             case "circuit_tracer":
                 stored = circuit_tracer.read(place.path)
             case _:
@@ -133,4 +139,4 @@ def _naming(place: Place) -> Iterator[None]:
     try:
         yield
     except (RecursionError, ValueError) as error:
-        raise ValueError(f"Cannot load {place}: {str(error).rstrip('.')}.") from None
+        raise ValueError(f"Cannot load {place}: {str(error).rstrip('.'):.1000}.") from None

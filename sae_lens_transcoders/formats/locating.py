@@ -54,11 +54,12 @@ def locate(source: str | Path, layer: int | None = None, several: bool = False) 
     """By layer, and downloaded if need be. Unless `several`, there is exactly one."""
     if (path := Path(source).expanduser()).exists():
         return on_disk(path, layer, several)
-    name, _, sae_id = str(source).replace(":", "/", 1).partition("/")
+    name, sae_id = _release_and_id(str(source))
     if ids := _ids_by_release().get(name):
         return [_released(name, one) for one in _chosen_ids(name, ids, sae_id, layer, several)]
     tail = f"/{sae_id}" if sae_id else ""
-    hint = did_you_mean(name + tail, (one + tail for one in _ids_by_release()), cutoff=0.85)
+    releases = [one for one in _ids_by_release() if one.endswith(f"-{name}")]
+    hint = did_you_mean(name, releases or _ids_by_release(), 0 if releases else 0.8, tail)
     if (remote := HubPath.parse(str(source))) is None:
         raise FileNotFoundError(f"{source} is not a file, a folder or a released id.{hint}")
     try:
@@ -129,6 +130,14 @@ def _chosen(name: str, found: list[tuple[int, T]], layer: int | None, several: b
     return [one for _, one in chosen]
 
 
+def _release_and_id(source: str) -> tuple[str, str]:
+    """A user's release may have a slash in its name, and an id may have several."""
+    source = source.replace(":", "/", 1)
+    known = [name for name in _ids_by_release() if f"{source}/".startswith(f"{name}/")]
+    name = max(known, key=len, default=source.partition("/")[0])
+    return name, source[len(name) + 1 :]
+
+
 def _ids_by_release() -> dict[str, list[str]]:
     """Ours, the user's, and those of SAELens's own that are transcoders."""
     ours = {entry.release for entry in catalog()}
@@ -147,8 +156,8 @@ def _chosen_ids(
             shown = f" Its ids are {', '.join(ids[:8])}{', ...' if ids[8:] else '.'}"
             raise ValueError(f"{name} has no id {sae_id!r}.{did_you_mean(sae_id, ids)}{shown}")
         return [sae_id]
-    numbers = (re.search(r"\d+", one) for one in ids)
-    found = [(int(n[0]) if n else 0, one) for n, one in zip(numbers, ids, strict=True)]
+    numbers = (re.search(r"(?:^|layers?|blocks|\bl)[._]?(\d+)", one) for one in ids)
+    found = [(int(n[1]) if n else 0, one) for n, one in zip(numbers, ids, strict=True)]
     return _chosen(name, sorted(found), layer, several)
 
 

@@ -10,10 +10,10 @@ import torch
 
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.catalog import Released
+from sae_lens_transcoders.formats.inert_pickle import Inert, fields_of
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.formats.stored import NOTE, TENSORS, Stored, compact, read_note
 from sae_lens_transcoders.formats.torch_archive import (
-    Inert,
     StoredTensor,
     TorchArchive,
     as_plain,
@@ -31,8 +31,8 @@ _UNSAID: dict[str, Any] = {
 def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -> Stored:
     """`layer` and `k` (0 for ReLU) serve a file that says neither."""
     archive = TorchArchive(path)
-    if not isinstance(payload := archive.content, dict):
-        raise ValueError(f"it holds a {type(payload).__name__}, not a dict of tensors")
+    if (payload := fields_of(archive.content)) is None:
+        raise ValueError(f"it holds a {type(archive.content).__name__}, not a dict of tensors")
     tensors = {name: archive.map(stored) for name, stored in _find_tensors(payload).items()}
     claims = {
         "its content says": _whole_number(payload.get("layer"), "layer"),
@@ -45,7 +45,7 @@ def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -
 
 
 def top_level_keys(path: Path) -> list[str]:
-    return [key for key in TorchArchive(path).content if isinstance(key, str)]
+    return list(fields_of(TorchArchive(path).content) or ())
 
 
 def layer_in_name(path: Path) -> int | None:
@@ -70,10 +70,13 @@ def _activation(
 ) -> tuple[int, bool]:
     """k, and whether negative values are kept."""
     listed = None if entry is None else entry.k
+    if args is not None and "topk" not in args:
+        has_lookalike = entry is None and any(args.get(name) for name in ("k", "top_k"))
+        args = None if asked is not None or has_lookalike else args
     if args is None:
         if (k := listed if asked is None else asked) is None:
             raise ValueError(
-                "it has no readable `args` and is not in a folder named as on the hub, so its "
+                "it has no readable `args.topk` and is not in a folder named as on the hub, so its "
                 "activation is unknown; pass `k` (0 for ReLU)"
             )
         return k, False
@@ -95,13 +98,11 @@ def _shown(value: Any) -> str:
 
 
 def _find_tensors(payload: dict[Any, Any]) -> dict[str, StoredTensor]:
-    places = [payload.get("transcoder"), payload.get("model"), payload]
-    state = max(
-        (place for place in places if isinstance(place, dict)),
-        key=lambda place: sum(name in place for name in TENSORS),
-    )
-    if unexpected := [name for name in ("W_skip", "threshold", "b_pre") if name in state]:
-        raise ValueError(f"it has {unexpected[0]}, for which the release's formula has no place")
+    places = (fields_of(payload.get(key)) or {} for key in ("transcoder", "model"))
+    state = max([*places, payload], key=lambda place: sum(name in place for name in TENSORS))
+    for name, value in state.items():
+        if re.search("skip|threshold|b_pre", name) and as_tensor(value):
+            raise ValueError(f"it has {name}, for which the release's formula has no place")
     tensors = {}
     for name in TENSORS:
         if (stored := as_tensor(state.get(name))) is None:
@@ -113,13 +114,13 @@ def _find_tensors(payload: dict[Any, Any]) -> dict[str, StoredTensor]:
 
 
 def _find_args(payload: dict[Any, Any]) -> dict[Any, Any] | None:
-    args = payload.get("args")
-    if isinstance(args, Inert) and all(
-        not isinstance(key, str) or key.startswith("_") for key in args
-    ):
-        # Its fields are hidden, so that a missing `topk` would not mean ReLU.
-        return None if args or args.arguments else args
-    return args if isinstance(args, dict) else None
+    """None where its fields may be hidden, so that a missing `topk` would not mean ReLU."""
+    stored = payload.get("args")
+    if (args := fields_of(stored)) is None or "topk" in args:
+        return args
+    if isinstance(stored, Inert) and all(key.startswith("_") or key == "data" for key in args):
+        return None if args or stored.arguments else args
+    return args
 
 
 def _whole_number(value: Any, name: str) -> int | None:

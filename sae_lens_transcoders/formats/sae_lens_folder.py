@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from sae_lens import Transcoder
+from sae_lens import TopKTranscoderConfig, Transcoder
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting
 from safetensors.torch import save_file
@@ -12,8 +12,16 @@ from safetensors.torch import save_file
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION
-from sae_lens_transcoders.formats.stored import Stored, assemble, compact, map_safetensors
+from sae_lens_transcoders.formats.stored import (
+    Stored,
+    assemble,
+    compact,
+    map_safetensors,
+    require_k,
+)
 from sae_lens_transcoders.models.architectures import site_id
+
+_HOOK_KEYS = "hook_name", "hook_name_out"
 
 
 def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transcoder:
@@ -28,8 +36,10 @@ def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transco
         config = handle_config_defaulting(config | ({"dtype": dtype} if dtype else {}))
         version = config["metadata"].get(FORMAT_KEY, FORMAT_VERSION)
         require_known_version(version, FORMAT_VERSION, "it")
-        if not 0 < config.get("k", 1) <= config["d_sae"]:
-            raise ValueError(f"k is {config.get('k')}, but it has {config['d_sae']} features")
+        if "topk" in str(architecture):
+            require_k(config.get("k", TopKTranscoderConfig.k), config["d_sae"])
+        if not all(isinstance(config["metadata"].get(key), str | None) for key in _HOOK_KEYS):
+            raise ValueError("its hook names are not text")
         return assemble(config, weights)
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None

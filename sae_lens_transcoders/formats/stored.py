@@ -23,6 +23,7 @@ from sae_lens_transcoders.models.sites import writes_raw_output
 from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder
 
 TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
+MAX_TENSORS = 16
 NOTE = "sae_lens_transcoders"
 """Where another's format has room, the key of our note on what it has no place for."""
 _NOTED = {
@@ -53,8 +54,7 @@ class Stored:
 
     def __post_init__(self) -> None:
         _check_tensors(self.tensors, self.unusual.get("d_out"))
-        if type(self.k) is not int or not 0 <= self.k <= self.d_sae:
-            raise ValueError(f"k is {self.k!r}, but it has {self.d_sae} features")
+        require_k(self.k, self.d_sae, least=0)
 
     @classmethod
     def of(cls, transcoder: Transcoder, tensors: dict[str, Tensor] | None = None) -> "Stored":
@@ -149,6 +149,13 @@ class Stored:
         )
 
 
+def require_k(k: object, d_sae: int, least: int = 1) -> None:
+    if type(k) is not int:
+        raise ValueError(f"k is {k!r}, not a whole number")
+    if not least <= k <= d_sae:
+        raise ValueError(f"k is {k}, but it has {d_sae} features")
+
+
 def read_note(text: Any) -> dict[str, Any]:
     """The metadata that `Stored.note` left, if any."""
     noted = json.loads(text) if isinstance(text, str) else {}
@@ -164,10 +171,14 @@ def map_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             raise ValueError(f"{file.name} is a Git LFS pointer; run `git lfs pull`")
     try:
         with safe_open(file, "pt") as opened:
-            tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+            if len(names := opened.keys()) > MAX_TENSORS:
+                raise ValueError(
+                    f"{file.name} has {len(names):,} tensors, too many for a transcoder"
+                )
+            tensors = {name: opened.get_tensor(name) for name in names}
             return tensors, read_note((opened.metadata() or {}).get(NOTE))
-    except SafetensorError as error:
-        raise ValueError(f"{file.name} is truncated or damaged ({error})") from None
+    except (RuntimeError, SafetensorError, TypeError) as error:
+        raise ValueError(f"{file.name} is truncated or damaged ({error!s:.200})") from None
 
 
 def compact(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -189,7 +200,8 @@ def compact(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
     """A transcoder that owns these very tensors, put together as SAELens's loaders do it."""
     if config["architecture"] not in SAE_CLASS_REGISTRY:
-        raise ValueError(f"This transcoder needs the plugin. Is {autoload.DISABLE} set?")
+        cause = f"{autoload.DISABLE} is set" if autoload.is_disabled() else "SAELens has none such"
+        raise ValueError(f"The architecture is {config['architecture']}, and {cause}.")
     return SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
 
 

@@ -1,19 +1,18 @@
 """Read what `torch.save` wrote, without running any of it.
 
-The file is a zip of one pickle and one raw record for each storage. Here nothing that the pickle
-names is imported: a tensor becomes a description of where its bytes are, and any other object an
-inert dict of its attributes. Only the tensors that are asked for are then mapped.
+The file is a zip of one pickle and one raw record for each storage. In the inert pickle, a tensor
+is a description of where its bytes are. Only the tensors that are asked for are then mapped.
 """
 
-import io
 import mmap
-import pickle
 import struct
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from sae_lens_transcoders.formats.inert_pickle import Inert, unpickle
 
 MAX_PICKLE_BYTES = 32 * 2**20
 """The pickle holds no tensor data; a real one has a few kilobytes."""
@@ -24,32 +23,6 @@ _DTYPES = {
     "FloatStorage": torch.float32,
     "HalfStorage": torch.float16,
 }
-
-
-class Inert(dict[Any, Any]):
-    """Stands in for any object: its items and attributes as a dict, and none of its behaviour."""
-
-    name = ""
-    arguments: tuple[Any, ...] = ()
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
-        self = super().__new__(cls)
-        self.arguments = arguments
-        return self
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    def __call__(self, *_: Any) -> "Inert":
-        return Inert()
-
-    append = extend = add = __call__
-
-    def __setstate__(self, state: Any) -> None:
-        for part in state if isinstance(state, tuple) else [state]:  # a tuple if it has slots
-            if isinstance(part, dict):
-                self.update(part)
 
 
 class StoredTensor(NamedTuple):
@@ -94,14 +67,6 @@ def as_plain(value: Any) -> Any:
     return value
 
 
-class _Unpickler(pickle._Unpickler):  # the C one allocates whatever size a memo index claims
-    def find_class(self, module: str, name: str) -> type:
-        return type(name, (Inert,), {"name": name})
-
-    def persistent_load(self, storage: Any) -> Any:
-        return storage
-
-
 class TorchArchive:
     """A `.pt` file. Raises ValueError, with the cause, if it is not a whole one."""
 
@@ -113,7 +78,7 @@ class TorchArchive:
                 with zipfile.ZipFile(file) as archive:
                     self._records = {i.filename.partition("/")[2]: i for i in archive.infolist()}
                     self.content = self._unpickle(archive)
-            except zipfile.BadZipFile as error:
+            except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError) as error:
                 raise ValueError(f"it is truncated or damaged ({error})") from None
 
     def _unpickle(self, archive: zipfile.ZipFile) -> Any:
@@ -128,17 +93,21 @@ class TorchArchive:
             with self.path.open("rb") as file:
                 file.seek(self._start_of("data.pkl"))
                 data = file.read(self._records["data.pkl"].file_size)
-            return _Unpickler(io.BytesIO(data)).load()
+            return unpickle(data)
         except Exception as error:
-            raise ValueError(f"its pickle cannot be read ({error!r})") from None
+            raise ValueError(
+                f"its pickle cannot be read ({type(error).__name__}: {error})"
+            ) from None
 
     def _start_of(self, name: str) -> int:
         record = self._records.get(name)
-        if record is None or record.compress_type != zipfile.ZIP_STORED:
+        if record is None or record.compress_type != zipfile.ZIP_STORED or record.header_offset < 0:
             raise ValueError(f"its record {name} is missing or compressed")
         with self.path.open("rb") as file:
             file.seek(record.header_offset + 26)  # the lengths of the header's two variable fields
-            return record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+            if len(lengths := file.read(4)) < 4:
+                raise ValueError(f"it is truncated, before its record {name}")
+        return record.header_offset + 30 + sum(struct.unpack("<HH", lengths))
 
     def map(self, stored: StoredTensor) -> torch.Tensor:
         """A tensor on the file's own pages. Writing to it does not change the file."""

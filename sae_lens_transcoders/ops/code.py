@@ -1,7 +1,7 @@
 """Encode to a sparse code and decode from it, with gradients that are sparse too.
 
 The encoder's product is the only dense one: the decoder and all backward products touch just the
-active entries.
+active entries. The two products' gradients are made of each other, so they go on to any order.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sae_lens_transcoders.ops.select import Activation, Threshold, TopK
 from sae_lens_transcoders.ops.sparse import Pattern
@@ -25,7 +24,7 @@ class SparseCode:
 
     def decode(self, W_dec: Tensor) -> Tensor:
         """(tokens, d_out), without the bias."""
-        return _Decode.apply(self.values, W_dec, self.pattern)
+        return _Times.apply(self.values, W_dec, self.pattern)
 
     def scaled(self, per_feature: Tensor) -> Tensor:
         """Each activation times its feature's factor, in any shape."""
@@ -97,52 +96,58 @@ def encode(
         z = F.linear(*operands)
         return DenseCode(z * activation.keeps(z))
     pattern, values = selection
-    values = values.to(W_enc.dtype)
-    if torch.is_grad_enabled():
-        values = _Preactivations.apply(x, W_enc, b_enc, values, pattern)
+    values = _Sample.apply(x, W_enc, b_enc, values.to(W_enc.dtype), pattern)
     rectify = isinstance(activation, TopK) and not activation.signed
     return SparseCode(pattern, values.relu() if rectify else values)
 
 
-class _Preactivations(torch.autograd.Function):
-    """Ties entries of x W_enc^T + b_enc, already computed, to their inputs."""
+class _Sample(torch.autograd.Function):
+    """The pattern's entries of left right^T + bias, which with a bias are `known` already."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, W_enc: Tensor, b_enc: Tensor, values: Tensor, pattern: Pattern
+        ctx: Any,
+        left: Tensor,
+        right: Tensor,
+        bias: Tensor | None,
+        known: Tensor | None,
+        pattern: Pattern,
     ) -> Tensor:
-        ctx.save_for_backward(x, W_enc)
+        ctx.save_for_backward(left, right)
         ctx.pattern = pattern
-        return values.clone()
+        return pattern.sample(left, right) if known is None else known.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, W_enc = ctx.saved_tensors
-        needs_x, needs_W, needs_b = ctx.needs_input_grad[:3]
+        (left, right), pattern = ctx.saved_tensors, ctx.pattern
+        needs_left, needs_right, needs_bias = ctx.needs_input_grad[:3]
         return (
-            ctx.pattern.times(grad, W_enc) if needs_x else None,
-            ctx.pattern.transposed_times(grad, x) if needs_W else None,
-            ctx.pattern.column_sums(grad) if needs_b else None,
+            _Times.apply(grad, right, pattern) if needs_left else None,
+            _transposed_times(grad, left, pattern) if needs_right else None,
+            pattern.column_sums(grad) if needs_bias else None,
             None,
             None,
         )
 
 
-class _Decode(torch.autograd.Function):
+class _Times(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, W_dec: Tensor, pattern: Pattern) -> Tensor:
-        ctx.save_for_backward(values, W_dec)
+    def forward(ctx: Any, values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:
+        ctx.save_for_backward(values, dense)
         ctx.pattern = pattern
-        return pattern.times(values, W_dec)
+        return pattern.times(values, dense)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        values, W_dec = ctx.saved_tensors
-        needs_values, needs_W = ctx.needs_input_grad[:2]
+        (values, dense), pattern = ctx.saved_tensors, ctx.pattern
+        needs_values, needs_dense = ctx.needs_input_grad[:2]
         return (
-            ctx.pattern.sample(grad, W_dec) if needs_values else None,
-            ctx.pattern.transposed_times(values, grad) if needs_W else None,
+            _Sample.apply(grad, dense, None, None, pattern) if needs_values else None,
+            _transposed_times(values, grad, pattern) if needs_dense else None,
             None,
         )
+
+
+def _transposed_times(values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:
+    transposed, order = pattern.transposed
+    return _Times.apply(values[order], dense.contiguous(), transposed)

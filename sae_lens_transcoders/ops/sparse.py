@@ -1,4 +1,4 @@
-"""The three products of a sparse (tokens, features) matrix, none of which makes it dense."""
+"""The products of a sparse (tokens, features) matrix, none of which makes it dense."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -54,11 +54,6 @@ class Pattern:
             )
         return out
 
-    def transposed_times(self, values: Tensor, dense: Tensor) -> Tensor:
-        """S.T @ dense, for dense (n_rows, d)."""
-        pattern, order = self.transposed
-        return pattern.times(values[order], dense.contiguous())
-
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left @ right.T, for left (n_rows, d) and right (n_columns, d)."""
         if not len(self.columns):
@@ -89,9 +84,8 @@ def _weighted_sums(row_starts: Tensor, columns: Tensor, values: Tensor, dense: T
 
 def _empty_on_huge_pages(n_rows: int, like: Tensor) -> Tensor:
     """NumPy asks for them and torch does not. Touching small pages costs more than the product."""
-    return torch.from_numpy(np.empty((n_rows, like.shape[1] * like.itemsize), np.uint8)).view(
-        like.dtype
-    )
+    pages = np.empty((n_rows, like.shape[1] * like.itemsize), np.uint8)
+    return torch.from_numpy(pages).view(like.dtype)
 
 
 @cache

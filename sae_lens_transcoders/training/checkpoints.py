@@ -13,6 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
 from sae_lens import Transcoder
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -153,14 +154,16 @@ def find_checkpoint(plan: Plan) -> Path | None:
     complaints = []
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
         state = _read_json(file.parent)
-        theirs = state["identity"] | state["recipe"]
+        with naming_damage(file.parent):
+            theirs = state["identity"] | state["recipe"]
+            n_steps = state["trainers"][str(theirs["layers"][0])]["n_steps"]
         changed = [
             f"{k} was {theirs.get(k)}, now {v}" for k, v in ours.items() if v != theirs.get(k)
         ]
-        if (n_steps := state["trainers"][str(theirs["layers"][0])]["n_steps"]) > plan.n_steps:
+        if n_steps > plan.n_steps:
             changed.append(f"it has done {n_steps} steps, and this run is to have {plan.n_steps}")
         if not changed:
-            return file.parent
+            return file.parent.absolute()  # other ranks may have another working folder
         complaints.append(f"{file.parent} is of another run: {'; '.join(changed)}.")
     raise ValueError(
         f"{complaints[0]} To change length or learning rate, name a checkpoint itself."
@@ -174,10 +177,18 @@ def discard(checkpoint: Path) -> None:
 
 
 def _read_json(folder: Path, object_hook: Any = None) -> dict[str, Any]:
-    try:
+    with naming_damage(folder):
         state = json.loads((folder / STATE).read_bytes(), object_hook=object_hook)
         version = state["format_version"]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{folder / STATE} is damaged: {error!r}") from None
     require_known_version(version, FORMAT_VERSION, folder)
     return state
+
+
+@contextmanager
+def naming_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (json.JSONDecodeError, LookupError, RuntimeError, TypeError, UnicodeError) as error:
+        raise ValueError(f"The checkpoint {folder} is damaged: {error!r:.300}") from None

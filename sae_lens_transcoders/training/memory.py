@@ -1,6 +1,7 @@
 """How much memory a run will need, from its settings and the model's config alone."""
 
 import math
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from sae_lens_transcoders.training import replay
 from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import ReLUTrainingTranscoderConfig, require
-from sae_lens_transcoders.training.launch import device_of_rank
+from sae_lens_transcoders.training.launch import DEVICE_SETTINGS, device_of_rank
 from sae_lens_transcoders.training.model_pass import tokens_per_pass
 from sae_lens_transcoders.training.settings import (
     check_settings,
@@ -45,6 +46,9 @@ class MemoryEstimate:
     def __init__(self, cfg: Any, n_ranks: int) -> None:
         check_settings(cfg)
         require(n_ranks >= 1, "There must be at least one rank")
+        for name in DEVICE_SETTINGS:  # which need not exist where the run is planned
+            is_device = re.fullmatch(r"(cpu|cuda|mps|xpu)(:\d+)?", str(getattr(cfg, name)))
+            require(is_device, f"{name} must be a device such as cuda:0, not {getattr(cfg, name)}")
         start = cfg.from_pretrained_path
         require(
             start is None or Path(start).expanduser().exists(),

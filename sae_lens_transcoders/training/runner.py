@@ -147,9 +147,10 @@ class TranscoderTrainingRunner:
 
     def _resume(self, checkpoint: Path) -> None:
         state = checkpoints.read_state(checkpoint, self.ranks)
-        self.store.load_state_dict(state["store"])
-        for layer, trainer in self.trainers.items():
-            trainer.load_state_dict(state["trainers"][str(layer)])
+        with checkpoints.naming_damage(checkpoint):
+            self.store.load_state_dict(state["store"])
+            for layer, trainer in self.trainers.items():
+                trainer.load_state_dict(state["trainers"][str(layer)])
         if self.ranks.is_first:
             tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
 

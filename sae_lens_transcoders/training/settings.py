@@ -44,6 +44,9 @@ def check_settings(cfg: Any) -> None:
     require(cfg.n_checkpoints >= 0, "n_checkpoints must not be negative")
     require(0 <= cfg.activations_mixing_fraction <= 1, "activations_mixing_fraction must be 0 to 1")
     require(0 <= cfg.adam_beta1 < 1 and 0 <= cfg.adam_beta2 < 1, "Adam's betas must be 0 to 1")
+    require(
+        all(isinstance(n, int | None) for n in cfg.seqpos_slice), "seqpos_slice takes whole numbers"
+    )
     require(cfg.hook_head_index is None, "hook_head_index does not fit an MLP")
     require(not cfg.model_kwargs, "model_kwargs is not used in training a transcoder")
     require(

@@ -64,6 +64,8 @@ class Store:
     def __init__(self, plan: Plan, model: Model, model_pass: ModelPass | None = None) -> None:
         self._plan, self._cfg = plan, plan.cfg
         self._sites = [mlp_site(model, layer) for layer in plan.layers]
+        # A cache, or the buffer of a checkpoint, may have another.
+        self._x_dtype = next(self._sites[0].norm.parameters()).dtype
         self.model_pass = model_pass or ModelPass(model, self._sites, plan.cfg, plan.ranks)
         self._pools = {
             name: Pool(
@@ -80,9 +82,8 @@ class Store:
     def _feed(self, name: str) -> Feed:
         cfg, plan, site = self._cfg, self._plan, self._sites[0]
         if name == GENERAL and cfg.use_cached_activations:
-            dtype = next(site.mlp.parameters()).dtype
             return CacheFeed(
-                cfg.cached_activations_path, plan.layout, plan.layers, site.d_model, dtype
+                cfg.cached_activations_path, plan.layout, plan.layers, site.d_model, self._x_dtype
             )
         return CorpusFeed(
             plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass
@@ -102,7 +103,7 @@ class Store:
     def _pair(
         self, site: Site, x: Tensor, residual_ratio: Tensor, counts: dict[str, int]
     ) -> tuple[Tensor, Tensor]:
-        ranks, x = self._plan.ranks, x.to(device_of(site.mlp)).contiguous()
+        ranks, x = self._plan.ranks, x.to(device_of(site.mlp), self._x_dtype).contiguous()
         with self._model_precision():
             y = ranks.joined(site.mlp(x[None, ranks.share(len(x))])[0], len(x))
         # Ranks on unlike hardware might round differently, and must not differ in their batch.
