@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import sae_lens
 import tiny
@@ -9,6 +11,8 @@ from test_sites import needs_lens_3
 from truth import activations, at_mlp, formula, mlp_pairs, release_transcoder
 
 import sae_lens_transcoders as slt
+from sae_lens_transcoders.analysis import evaluation
+from sae_lens_transcoders.models.sites import mlp_site
 
 TOKENS = torch.randint(256, (6, 20), generator=torch.Generator().manual_seed(0))
 KINDS = [
@@ -122,3 +126,16 @@ def test_refusals(llama, files):
         slt.evaluate(llama, transcoder, [""])
     with pytest.raises(ValueError, match="cannot name files"):
         slt.evaluate(llama, transcoder, [files["prose"]])
+
+
+@pytest.mark.parametrize("kind", ["TransformerBridge", "AutoModelForCausalLM"])
+@pytest.mark.parametrize("name", ["gpt2", "qwen3_5_text", "granite4", "gemma2"])
+def test_lower_blocks_run_once_and_the_figures_stay(name, kind, model_folder, monkeypatch):
+    model = slt.load_model(model_folder(name), "cpu", model_class_name=kind)
+    tokens, transcoder, passes = torch.randint(256, (4, 16)), release_transcoder(layer=2)[0], []
+    mlp_site(model, 0).mlp.register_forward_hook(lambda *_: passes.append(1))
+    with slt.hooked(model, slt.add_vector(model, slt.Vector(torch.randn(32), 2), positions="all")):
+        fast = slt.evaluate(model, transcoder, tokens)
+        assert len(passes) == 1
+        monkeypatch.setattr(evaluation, "lower_blocks_once", lambda *_: contextlib.nullcontext())
+        assert slt.evaluate(model, transcoder, tokens) == fast and len(passes) == 4

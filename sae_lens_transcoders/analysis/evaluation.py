@@ -13,10 +13,9 @@ from torch import Tensor
 
 from sae_lens_transcoders.analysis.corpus import Corpus
 from sae_lens_transcoders.analysis.hooks import edit_mlp, free_site
-from sae_lens_transcoders.data.contexts import (
-    TokenBatch,
-)
+from sae_lens_transcoders.data.contexts import TokenBatch
 from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.models.rerun import lower_blocks_once
 from sae_lens_transcoders.models.running import (
     StopForward,
     hooked,
@@ -91,7 +90,7 @@ def evaluate(
         data: A file, a hub data set, a `datasets` object, or a list of texts or of other rows.
         max_tokens: Stop at the end of the context that reaches this many. By default, read all.
         context_size: For text; by default the transcoder's own. Conversations stay whole.
-        losses: Also measure loss and KL, which takes three passes of the whole model.
+        losses: Also measure loss and KL, which takes two more passes from the layer up.
         batch_tokens: Tokens in a pass of the model, which bounds the memory.
         outlier_factor: How many times the median norm makes an attention sink; `inf` keeps them.
         progress: Show a progress bar.
@@ -100,7 +99,8 @@ def evaluate(
     tally = _Tally(model, transcoder, losses, outlier_factor, corpus.left_out)
     with without_dropout(model):
         for batch in corpus.batches(batch_tokens, progress):
-            tally.add(batch)
+            with lower_blocks_once(model, tally.site.layer):
+                tally.add(batch)
     return tally.result(str(corpus.source))
 
 
@@ -114,7 +114,7 @@ class _Tally:
         left_out: Counter[str],
     ) -> None:
         self.left_out = left_out
-        self._model, self._transcoder, self._site = model, transcoder, free_site(model, transcoder)
+        self._model, self._transcoder, self.site = model, transcoder, free_site(model, transcoder)
         self._losses, self._outlier_factor = losses, factor
         self._reconstruction = Reconstruction()
         self._firing_counts = torch.zeros(transcoder.cfg.d_sae, dtype=torch.long)
@@ -151,8 +151,8 @@ class _Tally:
                 raise StopForward
             return y
 
-        hooks = hooked(self._model, edit_mlp(self._site, record))
-        with watch_residual_norm(self._site, norms.append), hooks, suppress(StopForward):
+        hooks = hooked(self._model, edit_mlp(self.site, record))
+        with watch_residual_norm(self.site, norms.append), hooks, suppress(StopForward):
             logits = logits_of(self._model, tokens)
         return seen[0], seen[1], norms[0], logits
 
@@ -163,7 +163,7 @@ class _Tally:
         rows, positions = (counted[:, :-1] & batch.counted[:, 1:]).nonzero(as_tuple=True)
         self._n_predictions += len(rows)
         for name, output in outputs.items():
-            with hooked(self._model, [(self._site.y_hook, lambda _, hook, y=output: y)]):
+            with hooked(self._model, [(self.site.y_hook, lambda _, hook, y=output: y)]):
                 logits = logits_of(self._model, batch.tokens)
             for row, position in zip(rows.split(128), positions.split(128), strict=True):
                 targets = batch.tokens[row, position + 1].to(logits.device)

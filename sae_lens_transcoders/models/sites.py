@@ -178,7 +178,7 @@ def write_site(model: Model, layer: int) -> Site:
     if config is None or (names := architecture_of(config)).output_norm is None:
         return site
     if hugging_face_model(model) is None:
-        return replace(site, y_hook=model.hook_dict[residual_write_hook(layer)].name)
+        return replace(site, y_hook=_hooks_of(model, layer)[residual_write_hook(layer)].name)
     return replace(site, y_hook=f"{names.blocks}.{layer}.{names.output_norm}")
 
 
@@ -254,6 +254,15 @@ def _lens_site(model: Model, layer: int) -> Site:
     )
 
 
+def _hooks_of(model: Model, layer: int) -> dict[str, Any]:
+    """With a block's older names too, which TransformerLens 3's bridge leaves out."""
+    hooks, block = model.hook_dict, f"blocks.{layer}."
+    aliases = getattr(model.blocks[layer], "hook_aliases", {}).items()
+    return {
+        block + old: hooks[f"{block}{new}"] for old, new in aliases if f"{block}{new}" in hooks
+    } | hooks
+
+
 def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | None) -> Site:
     """A site that is not ours, such as Gemma Scope's, taken at its word."""
     if hugging_face_model(model) is not None:
@@ -261,7 +270,7 @@ def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | Non
     site = _lens_site(model, layer)
     if layer_named(x_name) is not None:
         _require_unprocessed(model, site)
-    hooks = model.hook_dict
+    hooks = _hooks_of(model, layer)
     for name in (x_name, y_name):
         if name not in hooks:
             hint = did_you_mean(str(name), hooks)

@@ -75,12 +75,10 @@ class MemoryEstimate:
         )
         is_whole = rank == 0 and evaluates(cfg)
         need: Need = defaultdict(dict)
-        need[SPREAD if self._options.get("device_map") else llm_device]["model"] = self._model(
-            is_whole
-        )
-        need[device]["weights and Adam"] = (
-            12 * n_layers * self._n_own_weights() + 4 * n_layers * sae.d_in**2
-        )
+        model_place = SPREAD if self._options.get("device_map") else llm_device
+        need[model_place]["model"] = self._model(is_whole)
+        state, whitening = 12 * n_layers * self._n_own_weights(), 4 * n_layers * sae.d_in**2
+        need[device]["weights and Adam"] = state + whitening
         need[store_device]["shuffle buffer"] = self._buffer()
         need[llm_device]["model's pass"] = self._pass()  # which allocators keep between passes
         need["cpu"]["Python"] = psutil.Process().memory_info().rss + _LOADED_LATER
@@ -90,7 +88,7 @@ class MemoryEstimate:
         passing += [("cpu", "saving", saved), ("cpu", "calibration", 16 * n_layers * sae.d_in**2)]
         # A checkpoint passes through main memory, unless it is being written from there.
         if cfg.resume_from_checkpoint or (cfg.checkpoint_path and cfg.device != "cpu"):
-            passing.append(("cpu", "checkpoint", 12 * n_layers * self._n_own_weights()))
+            passing.append(("cpu", "checkpoint", state))
         if is_whole:
             passing.append((device, "evaluation", one_whole + self._evaluation()))
         # These come one after another, so each device needs room for its largest alone.
@@ -119,11 +117,8 @@ class MemoryEstimate:
         return 4 * self._n_own_weights()
 
     def _step(self) -> int:
-        sae, n_tokens, n_features = (
-            self._sae,
-            self._cfg.train_batch_size_tokens,
-            self._n_own_features(),
-        )
+        sae, n_features = self._sae, self._n_own_features()
+        n_tokens = self._cfg.train_batch_size_tokens
         is_relu = isinstance(sae, ReLUTrainingTranscoderConfig)
         l0 = sparsity_for(sae, ALONE).starting_l0
         chunk = min(n_tokens, tokens_per_chunk(n_features, torch.device(self._cfg.device)))

@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,10 @@ _STEPS_BETWEEN_CHECKS = 10
 
 
 class TranscoderTrainingRunner:
-    """Takes the arguments of SAELens's runner. `override_sae` is a transcoder to fine-tune."""
+    """Takes the arguments of SAELens's runner. `override_sae` is a transcoder to fine-tune.
+
+    Each step takes x and y (train_batch_size_tokens, d_in), less any attention sinks.
+    """
 
     def __init__(
         self,
@@ -158,22 +162,18 @@ class TranscoderTrainingRunner:
         size = self.cfg.train_batch_size_tokens
         self._schedule.note_saved()
         total, done = self.plan.n_steps * size, self.n_steps * size
-        look: dict[str, Any] = {
-            "unit": "token",
-            "unit_scale": True,
-            "disable": not self.ranks.is_first,
-        }
-        with tqdm(desc="Training", total=total, initial=done, **look) as bar:
+        bar = partial(tqdm, unit="token", unit_scale=True, disable=not self.ranks.is_first)
+        with bar(desc="Training", total=total, initial=done) as progress:
             while self.n_steps < self.plan.n_steps:
                 for layer, x, y in self.store.next_batch():
                     self.trainers[layer].step(x, y)
                 if self.n_steps % _STEPS_BETWEEN_CHECKS == 0:
-                    bar.set_postfix(self._checked_progress(), refresh=False)
+                    progress.set_postfix(self._checked_progress(), refresh=False)
                 for layer, trainer in self.trainers.items():
                     is_due = tracking.evaluation_is_due(self.plan, trainer)
                     evaluations = self._evaluate_in_passing(layer) if is_due else {}
                     tracking.log_step(self.plan, layer, trainer, self.store.report, evaluations)
-                bar.update(size)
+                progress.update(size)
                 if self.n_steps < self.plan.n_steps:
                     self._schedule.after_step(self.n_steps, stop)
 
