@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sae_lens_transcoders.models.precision import use_fast_products
-from sae_lens_transcoders.ops import select, sparse
+from sae_lens_transcoders.ops import pages, select, sparse
 from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
@@ -207,3 +207,16 @@ def test_forward_mode_is_refused_rather_than_wrong():
     x, W = torch.randn(4, 256), torch.randn(512, 256)
     with torch.no_grad(), torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError):
         encode(torch.autograd.forward_ad.make_dual(x, x), W, torch.zeros(512), TopK(3))
+
+
+def test_pages_are_used_again_only_once_no_tensor_has_them():
+    spare, like = pages.spare_pages(), torch.ones(1, 7)
+    spare.clear()
+    first = pages.empty_rows(5, like).fill_(1)
+    address, kept = first.data_ptr(), first[2:].detach()
+    del first
+    second = pages.empty_rows(5, like).fill_(2)
+    assert second.data_ptr() != address and (kept == 1).all()
+    del kept
+    assert pages.empty_rows(6, like).data_ptr() != address
+    assert pages.empty_rows(5, like).data_ptr() == address

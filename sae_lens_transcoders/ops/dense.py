@@ -23,14 +23,17 @@ def linear(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:
     return F.linear(x, W, b)
 
 
+def uses_onednn() -> bool:
+    return _HAS_BOTH and bool(torch.backends.mkldnn.enabled)
+
+
 def _suits_onednn(W: Tensor, *others: Tensor) -> bool:
     operands = (W, *others)
     return (
-        _HAS_BOTH
+        uses_onednn()
         and all(t.is_cpu and t.dtype == torch.float32 and t.numel() for t in operands)
         and W.numel() >= _MIN_WEIGHTS
         and (W.is_contiguous() or (_HAS_AVX512 and W.T.is_contiguous()))
-        and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
         and not (torch.is_grad_enabled() and any(t.requires_grad for t in operands))
     )

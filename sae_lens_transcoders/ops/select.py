@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sae_lens_transcoders.ops.dense import linear
+from sae_lens_transcoders.ops.dense import linear, uses_onednn
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks, rows_each
 from sae_lens_transcoders.ops.sparse import Pattern
 
@@ -26,8 +26,10 @@ class Selection(NamedTuple):
 
 
 def tokens_per_chunk(n_features: int, device: torch.device) -> int:
-    # Each chunk reads all of W_enc again, so chunks must not be tiny.
-    return max(256, (2**22 if device.type == "cpu" else 2**28) // n_features)
+    # Each chunk reads all of W_enc again, so chunks must not be tiny. oneDNN minds that least, and
+    # small chunks need no fresh pages.
+    n_entries = 2**28 if device.type != "cpu" else 2**22 if uses_onednn() else 2**24
+    return max(256, n_entries // n_features)
 
 
 def concatenated(chunks: Sequence[Tensor]) -> Tensor:

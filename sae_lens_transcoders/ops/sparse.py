@@ -6,10 +6,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from sae_lens_transcoders.ops.pages import empty_rows
 
 _BLOCK_BYTES = 2**22
 """On a CPU, a large result is made in blocks of this size, which stay in the cache."""
@@ -45,7 +46,7 @@ class Pattern:
         n_rows, block = self.shape[0], max(1, _BLOCK_BYTES // (dense.shape[1] * dense.itemsize))
         if not dense.is_cpu or n_rows <= 8 * block:
             return _weighted_sums(self.row_starts, self.columns, values, dense)
-        out = _empty_on_huge_pages(n_rows, dense)
+        out = empty_rows(n_rows, dense)
         for first in range(0, n_rows, block):
             starts = self.row_starts[first : first + block + 1]
             entries = slice(int(starts[0]), int(starts[-1]))
@@ -80,12 +81,6 @@ def _weighted_sums(row_starts: Tensor, columns: Tensor, values: Tensor, dense: T
     return F.embedding_bag(
         columns, dense, row_starts, mode="sum", per_sample_weights=values, include_last_offset=True
     )
-
-
-def _empty_on_huge_pages(n_rows: int, like: Tensor) -> Tensor:
-    """NumPy asks for them and torch does not. Touching small pages costs more than the product."""
-    pages = np.empty((n_rows, like.shape[1] * like.itemsize), np.uint8)
-    return torch.from_numpy(pages).view(like.dtype)
 
 
 @cache

@@ -95,6 +95,7 @@ class TranscoderTrainingRunner:
     def export(self, layer: int) -> Transcoder:
         """A layer's transcoder as it now stands, on the CPU of the first rank."""
         self.trainers[layer].require_finite(weights_too=True)
+        self.trainers[layer].spare_pages.clear()  # to make room
         return self.trainers[layer].module.export(self.plan.metadata(layer))
 
     def calibrate(self) -> None:

@@ -11,6 +11,7 @@ from sae_lens.training.optim import get_lr_scheduler
 from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.pages import spare_pages
 from sae_lens_transcoders.ops.ranks import Rows
 from sae_lens_transcoders.ops.statistics import Reconstruction
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
@@ -57,6 +58,7 @@ class Trainer:
             eps=1e-15,  # a rare feature's gradient is far below the usual 1e-8
             fused=True,
         )
+        self.spare_pages = spare_pages()
         self._learning_rate = LearningRate(cfg)
         self._product_dtype = torch.bfloat16 if cfg.autocast else torch.float32
         counter = torch.zeros(module.cfg.d_sae, dtype=torch.long, device=module.W_enc.device)
