@@ -276,7 +276,9 @@ def _site_between_hooks(model: Model, layer: int, x_name: str, y_name: str | Non
             hint = did_you_mean(str(name), hooks)
             raise ValueError(f"{name_of(model)} has no hook {name}.{hint}")
     scale = 1.0 if y_name == residual_write_hook(layer) else site.residual_scale
-    return replace(site, x_point=hooks[x_name], y_hook=hooks[y_name].name, residual_scale=scale)
+    return replace(
+        site, x_point=hooks[x_name], y_hook=hooks[str(y_name)].name, residual_scale=scale
+    )
 
 
 @torch.no_grad()
