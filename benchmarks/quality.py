@@ -11,7 +11,7 @@ import sae_lens
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.models.architectures import bridge_hooks
-from sae_lens_transcoders.models.sites import model_type_of
+from sae_lens_transcoders.models.parts import model_type_of
 
 
 def parser(description, model, layer, d_sae):

@@ -36,7 +36,8 @@ from sae_lens_transcoders.formats.catalog import (
 )
 from sae_lens_transcoders.formats.metadata import is_ours
 from sae_lens_transcoders.models.architectures import bridge_hooks
-from sae_lens_transcoders.models.sites import Site, model_type_of, site_of
+from sae_lens_transcoders.models.parts import model_type_of
+from sae_lens_transcoders.models.sites import Site, site_of
 from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 

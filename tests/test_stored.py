@@ -10,7 +10,7 @@ from corpus import conversations, prose, write_jsonl
 
 import sae_lens_transcoders as slt
 
-VERSION_1 = Path(__file__).parent / "stored" / "1"
+STORED = Path(__file__).parent / "stored"
 
 
 def the_stored_run(**changes):
@@ -32,15 +32,21 @@ def the_stored_run(**changes):
     )
 
 
-def test_a_checkpoint_loads_and_resumes():
-    stored = slt.load_transcoder(VERSION_1 / "checkpoint")
-    assert stored(torch.ones(32)).sum().item() == pytest.approx(1.29507, abs=1e-4)
-    cfg = the_stored_run(resume_from_checkpoint=VERSION_1 / "checkpoint", lr=1e-12)
+@pytest.mark.parametrize(("version", "output"), [("1", 1.29507), ("2", 1.29507)])
+def test_a_checkpoint_loads_and_resumes(version, output):
+    stored = slt.load_transcoder(STORED / version / "checkpoint")
+    assert stored(torch.ones(32)).sum().item() == pytest.approx(output, abs=1e-4)
+    cfg = the_stored_run(resume_from_checkpoint=STORED / version / "checkpoint", lr=1e-12)
     resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
     for name in ("W_enc", "b_enc", "W_dec", "b_dec"):
         torch.testing.assert_close(getattr(resumed, name), getattr(stored, name))
 
 
 def test_a_vector_loads():
-    vector = slt.Vector.load(VERSION_1 / "vector.safetensors")
+    vector = slt.Vector.load(STORED / "1/vector.safetensors")
     assert (vector.values.tolist(), vector.layer, vector.model_name) == ([0, 1, 2], 3, "model")
+
+
+def test_the_note_in_a_converted_file_is_read():
+    metadata = slt.load_transcoder(STORED / "1/converted.pt").cfg.metadata
+    assert (metadata.model_name, metadata.context_size) == ("org/model", 77)

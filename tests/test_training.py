@@ -11,7 +11,7 @@ from sae_lens import SAE, LanguageModelSAETrainingRunner, LoggingConfig
 from truth import assert_same_weights, mlp_pairs, random_weights, save_release
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.models.sites import readout_of
+from sae_lens_transcoders.models.parts import readout_of
 
 ReLU, TopK, BatchTopK = (
     slt.ReLUTrainingTranscoderConfig,

@@ -19,8 +19,8 @@ from sae_lens_transcoders.analysis.codes import activations_of, decoder_rows, sp
 from sae_lens_transcoders.analysis.hooks import by_layer, edit_mlp, free_site
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.models.loading import tokenizer_of
+from sae_lens_transcoders.models.parts import Model, readout_of
 from sae_lens_transcoders.models.running import as_batch, hooked, logits_of, without_dropout
-from sae_lens_transcoders.models.sites import Model, readout_of
 from sae_lens_transcoders.ops.sparse import Pattern
 from sae_lens_transcoders.transcoder import predict
 

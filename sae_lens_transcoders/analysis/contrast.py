@@ -18,19 +18,16 @@ from tqdm.auto import tqdm
 from sae_lens_transcoders.analysis.vector import Vector
 from sae_lens_transcoders.data.pairs import Pair
 from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.prefix import PrefixRunner, Trace, Variant
-from sae_lens_transcoders.models.running import max_positions, without_dropout
-from sae_lens_transcoders.models.sites import (
+from sae_lens_transcoders.models.parts import (
     Model,
-    Site,
     blocks_of,
-    mlp_site,
     name_of,
     readout_of,
-    site_of,
     underlying_model,
-    write_site,
 )
+from sae_lens_transcoders.models.prefix import PrefixRunner, Trace, Variant
+from sae_lens_transcoders.models.running import max_positions, without_dropout
+from sae_lens_transcoders.models.sites import Site, mlp_site, site_of, write_site
 
 Edits = Mapping[Any, Variant]
 

@@ -18,8 +18,8 @@ from sae_lens_transcoders.data.contexts import (
 )
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
+from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.running import max_positions
-from sae_lens_transcoders.models.sites import Model
 
 
 class Corpus:

@@ -15,6 +15,7 @@ from sae_lens_transcoders.analysis.corpus import Corpus
 from sae_lens_transcoders.analysis.hooks import edit_mlp, free_site
 from sae_lens_transcoders.data.contexts import TokenBatch
 from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.rerun import lower_blocks_once
 from sae_lens_transcoders.models.running import (
     StopForward,
@@ -23,7 +24,6 @@ from sae_lens_transcoders.models.running import (
     watch_residual_norm,
     without_dropout,
 )
-from sae_lens_transcoders.models.sites import Model
 from sae_lens_transcoders.ops.statistics import (
     OUTLIER_FACTOR,
     Reconstruction,

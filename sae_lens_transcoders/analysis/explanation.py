@@ -22,11 +22,7 @@ from sae_lens_transcoders.analysis.vector import Vector
 from sae_lens_transcoders.data.pairs import Pair, read_pairs
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.sites import (
-    Model,
-    block_input_hook,
-    name_of,
-)
+from sae_lens_transcoders.models.parts import Model, block_input_hook, name_of
 
 N_CONTEXT_PAIRS = 4
 FEW_PAIRS = 5

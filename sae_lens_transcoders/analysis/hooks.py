@@ -10,8 +10,9 @@ from sae_lens.saes.sae import _disable_hooks
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from sae_lens_transcoders.models.parts import Model, hugging_face_model
 from sae_lens_transcoders.models.running import Hook
-from sae_lens_transcoders.models.sites import Model, Site, hugging_face_model, site_of
+from sae_lens_transcoders.models.sites import Site, site_of
 from sae_lens_transcoders.transcoder import is_hooked, predict
 
 _EDITS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()

@@ -20,6 +20,7 @@ from sae_lens_transcoders.analysis.codes import (
     sparse_code,
 )
 from sae_lens_transcoders.analysis.hooks import edit_mlp, edits_so_far, free_site
+from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.positions import (
     PositionMask,
     Positions,
@@ -27,7 +28,7 @@ from sae_lens_transcoders.models.positions import (
     special_ids,
 )
 from sae_lens_transcoders.models.running import Hook, as_batch, mlp_inputs
-from sae_lens_transcoders.models.sites import Model, site_of
+from sae_lens_transcoders.models.sites import site_of
 
 Amounts = Mapping[int, float | Tensor]
 """By feature: a number, or a tensor (batch,) with one for each row."""

@@ -15,15 +15,9 @@ from sae_lens_transcoders.analysis.hooks import by_layer
 from sae_lens_transcoders.data.contexts import TokenBatch
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.data.rows import Data
+from sae_lens_transcoders.models.parts import Model, name_of, readout_of
 from sae_lens_transcoders.models.running import MlpInput, device_of, mlp_inputs, without_dropout
-from sae_lens_transcoders.models.sites import (
-    Model,
-    Site,
-    name_of,
-    output_norm_after,
-    readout_of,
-    site_of,
-)
+from sae_lens_transcoders.models.sites import Site, output_norm_after, site_of
 from sae_lens_transcoders.ops.statistics import outliers, relative_to_context
 
 TOKENS_BEFORE, TOKENS_AFTER = 20, 6

@@ -11,9 +11,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sae_lens_transcoders.files import require_known_version, staged_file
+from sae_lens_transcoders.models.parts import Model, block_input_hook, name_of
 from sae_lens_transcoders.models.positions import PositionMask, Positions
 from sae_lens_transcoders.models.running import Hook
-from sae_lens_transcoders.models.sites import Model, block_input_hook, mlp_site, name_of
+from sae_lens_transcoders.models.sites import mlp_site
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ from sae_lens import Transcoder
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
 from sae_lens_transcoders.models.loading import ModelClass, hub_name, load_to_measure, usable_device
-from sae_lens_transcoders.models.sites import Model
+from sae_lens_transcoders.models.parts import Model
 
 HUB_TOKENS = 100_000
 

@@ -26,11 +26,8 @@ def file_name(layer: int | str | None) -> str:
 
 
 def layer_in_name(file: Path) -> int | None:
-    return (
-        int(match[1])
-        if (match := re.fullmatch(r"layer_(\d+)\.safetensors", file.name.lower()))
-        else None
-    )
+    match = re.fullmatch(r"layer_(\d+)\.safetensors", file.name.lower())
+    return int(match[1]) if match else None
 
 
 def read(file: Path) -> Stored:
@@ -41,7 +38,7 @@ def read(file: Path) -> Stored:
     k = _top_k(config, tensors)
     if (threshold := tensors.pop(_THRESHOLD, None)) is not None:
         if k or config.get("activation") == "relu":
-            raise ValueError(f"it has a threshold, but its activation is {config['activation']}")
+            raise ValueError("it has a threshold, but its activation is not JumpReLU")
         if not threshold.is_floating_point() or (threshold < 0).any():
             raise ValueError(
                 "its threshold is negative, and SAELens's JumpReLU keeps no such values"
@@ -113,10 +110,8 @@ def _config(stored: Stored) -> dict[str, Any]:
     metadata = stored.metadata
     if not metadata.get("model_name"):
         raise ValueError("a set names its model; pass `model`")
-    names, start = (
-        (metadata.get("hook_name"), metadata.get("hook_name_out")),
-        f"blocks.{stored.layer}.",
-    )
+    names = metadata.get("hook_name"), metadata.get("hook_name_out")
+    start = f"blocks.{stored.layer}."
     if layer_named(names[0]) is not None:
         x_name, y_name = bridge_hooks(stored.layer or 0)
         names = x_name, y_name if names_mlp_site(*names, lambda: False) else names[1]

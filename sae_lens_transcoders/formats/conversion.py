@@ -90,11 +90,8 @@ def _of_model(stored: Stored, model: str | None, to: Format) -> Stored:
     if model is None:
         return stored
     stored = replace(stored, metadata=stored.metadata | {"model_name": model})
-    if (
-        FORMAT_KEY not in stored.metadata
-        or stored.layer is None
-        or to in ("release", "circuit_tracer")
-    ):
+    is_mlp_site = FORMAT_KEY in stored.metadata
+    if not is_mlp_site or stored.layer is None or to in ("release", "circuit_tracer"):
         return stored
     # The hooks' names, and sparsify's folders', depend on the architecture.
     site: dict[str, Any] = site_metadata(

@@ -55,10 +55,9 @@ class HubPath(NamedTuple):
         folders = [here]
         for n in layers:
             paths += [here / release.file_name(n), here / circuit_tracer.file_name(n)]
-            folders += [here / name for name in (site_id(n), *bridge_hooks(n)[:1], *mlp_modules(n))]
-        return [
-            str(path) for path in (*paths, *(f / name for f in folders for name in FOLDER_FILES))
-        ]
+            folders += [here / name for name in (site_id(n), bridge_hooks(n)[0], *mlp_modules(n))]
+        paths += [folder / name for folder in folders for name in FOLDER_FILES]
+        return list(map(str, paths))
 
     def __str__(self) -> str:
         return f"{self.repo_id}/{self.path}".rstrip("/")

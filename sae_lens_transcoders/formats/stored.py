@@ -19,7 +19,7 @@ from sae_lens_transcoders.files import require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
 from sae_lens_transcoders.models.architectures import names_mlp_site
 from sae_lens_transcoders.models.loading import hub_name
-from sae_lens_transcoders.models.sites import writes_raw_output
+from sae_lens_transcoders.models.parts import writes_raw_output
 from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder
 
 TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")

@@ -19,8 +19,8 @@ from transformers import (
 
 from sae_lens_transcoders.models import precision
 from sae_lens_transcoders.models.architectures import ARCHITECTURES, Architecture
+from sae_lens_transcoders.models.parts import Model, name_of
 from sae_lens_transcoders.models.running import device_of
-from sae_lens_transcoders.models.sites import Model, name_of
 
 ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
 WEIGHT_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")

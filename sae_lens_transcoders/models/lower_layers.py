@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig
 
 from sae_lens_transcoders.models.loading import hub_options, load_model
-from sae_lens_transcoders.models.sites import Model
+from sae_lens_transcoders.models.parts import Model
 
 
 def cut_config(config: PreTrainedConfig, n_layers: int) -> PreTrainedConfig:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from sae_lens_transcoders.models.sites import Model, config_of, underlying_model
+from sae_lens_transcoders.models.parts import Model, config_of, underlying_model
 
 Positions = Literal["all", "last", "prompt_end"] | int | slice | Sequence[int] | Tensor
 """Indices count each row's real tokens, negative ones from its end. A boolean tensor is a mask of

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from sae_lens_transcoders.models.parts import blocks_of
 from sae_lens_transcoders.models.running import device_of
-from sae_lens_transcoders.models.sites import Site, blocks_of, write_site
+from sae_lens_transcoders.models.sites import Site, write_site
 
 ROW_TOKEN_BUDGET = 2**17
 """Rows x prompt length in one pass: each row needs its own copy of one layer's cache."""

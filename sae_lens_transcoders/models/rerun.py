@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sae_lens_transcoders.models.architectures import ARCHITECTURES
-from sae_lens_transcoders.models.sites import Model, blocks_of, underlying_model
+from sae_lens_transcoders.models.parts import Model, blocks_of, underlying_model
 
 
 @contextmanager

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sae_lens_transcoders.models.sites import Model, Site, config_of, hugging_face_model
+from sae_lens_transcoders.models.parts import Model, config_of, hugging_face_model
+from sae_lens_transcoders.models.sites import Site
 
 Hook = tuple[str, Callable[..., Tensor | None]]
 """A TransformerLens hook. On a Hugging Face model, the name is a module's and means its output."""

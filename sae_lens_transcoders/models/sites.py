@@ -11,26 +11,33 @@ from typing import Any
 
 import torch
 from sae_lens import Transcoder
-from sae_lens.load_model import HookedProxyLM
 from sae_lens.util import extract_layer_from_tlens_hook_name
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformer_lens.hook_points import HookPoint
 from transformer_lens.model_bridge import TransformerBridge
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from sae_lens_transcoders.models.architectures import (
     ARCHITECTURES,
-    Architecture,
     bridge_hooks,
     layer_named,
     names_mlp_site,
     residual_write_hook,
 )
+from sae_lens_transcoders.models.parts import (
+    Model,
+    adds_raw_output,
+    architecture_of,
+    blocks_of,
+    config_of,
+    hugging_face_model,
+    model_type_of,
+    name_of,
+    require_layer,
+    underlying_model,
+)
 from sae_lens_transcoders.suggestions import did_you_mean
-
-Model = Any
-"""A TransformerBridge, a HookedTransformer, or a Hugging Face language model."""
 
 
 @dataclass(frozen=True)
@@ -64,81 +71,6 @@ class Site:
         return self.mlp.register_forward_pre_hook(lambda _, args: listener(args[0]))
 
 
-def hugging_face_model(model: Model) -> PreTrainedModel | None:
-    """The model itself, if it has no TransformerLens structure."""
-    model = model.model if isinstance(model, HookedProxyLM) else model
-    return model if isinstance(model, PreTrainedModel) else None
-
-
-def underlying_model(model: Model) -> PreTrainedModel | None:
-    """The Hugging Face model that does the work, which all but a HookedTransformer have."""
-    is_bridge = isinstance(model, TransformerBridge)
-    return hugging_face_model(model.original_model if is_bridge else model)
-
-
-def config_of(model: Model) -> PreTrainedConfig | None:
-    return None if (plain := underlying_model(model)) is None else plain.config
-
-
-def blocks_of(model: PreTrainedModel) -> list[nn.Module]:
-    return list(model.get_submodule(architecture_of(model.config).blocks).children())
-
-
-def block_input_hook(model: Model, layer: int) -> str:
-    """The residual stream as it enters a block, from the second block on."""
-    plain = hugging_face_model(model)
-    n_layers = model.cfg.n_layers if plain is None else len(blocks_of(plain))
-    if not 1 <= layer < n_layers:
-        raise ValueError(f"The layer must be from 1 to {n_layers - 1}, not {layer}.")
-    if plain is not None:
-        return f"{architecture_of(plain.config).blocks}.{layer - 1}"
-    return (
-        f"blocks.{layer}.{'hook_in' if isinstance(model, TransformerBridge) else 'hook_resid_pre'}"
-    )
-
-
-def readout_of(model: Model) -> tuple[nn.Module, nn.Module]:
-    """The final norm and the unembedding."""
-    if (plain := hugging_face_model(model)) is None:
-        return model.ln_final, model.unembed
-    names = architecture_of(plain.config)
-    norm = f"{names.blocks.rpartition('.')[0]}.{names.final_norm}"
-    return plain.get_submodule(norm), plain.get_submodule("lm_head")
-
-
-def name_of(model: Model) -> str:
-    config = config_of(model)
-    return model.cfg.model_name if config is None else config.name_or_path or ""
-
-
-def model_type_of(model: Model) -> str | None:
-    config = config_of(model)
-    return None if config is None else config.get_text_config().model_type
-
-
-def architecture_of(config: PreTrainedConfig) -> Architecture:
-    if config.model_type not in ARCHITECTURES:
-        raise ValueError(
-            f"The MLPs of {config.model_type!r} models are not mapped. "
-            f"These are: {', '.join(ARCHITECTURES)}."
-        )
-    if getattr(config, "num_local_experts", 0):
-        raise ValueError(f"{config.name_or_path} is a mixture of experts: a layer has no one MLP.")
-    return ARCHITECTURES[config.model_type]
-
-
-def writes_raw_output(config: PreTrainedConfig) -> bool:
-    """Whether an MLP's output is known to join the residual stream as it is."""
-    names = ARCHITECTURES.get(config.model_type)
-    return bool(names and not names.output_norm) and getattr(config, "residual_multiplier", 1) == 1
-
-
-def adds_raw_output(model: Model) -> bool:
-    if (config := config_of(model)) is None:
-        return not model.cfg.use_normalization_before_and_after
-    return writes_raw_output(config)
-
-
 def output_norm_after(model: Model, site: Site) -> nn.Module | None:
     """The norm that the site's y has yet to pass on its way to the residual stream, if any."""
     plain = underlying_model(model)
@@ -152,11 +84,6 @@ def output_norm_after(model: Model, site: Site) -> nn.Module | None:
 def layer_of(transcoder: Transcoder) -> int | None:
     """The layer that its metadata names."""
     return extract_layer_from_tlens_hook_name(transcoder.cfg.metadata.hook_name or "")
-
-
-def require_layer(layer: int, n_layers: int, model_name: str) -> None:
-    if not 0 <= layer < n_layers:
-        raise ValueError(f"{model_name} has layers 0 to {n_layers - 1}, and no layer {layer}.")
 
 
 def mlp_site(model: Model, layer: int) -> Site:

@@ -22,15 +22,14 @@ from sae_lens_transcoders.models.loading import (
     tokenizer_of,
     usable_device,
 )
-from sae_lens_transcoders.models.running import max_positions
-from sae_lens_transcoders.models.sites import (
+from sae_lens_transcoders.models.parts import (
     Model,
     adds_raw_output,
-    mlp_site,
     model_type_of,
-    warn_of_other_family,
     writes_raw_output,
 )
+from sae_lens_transcoders.models.running import max_positions
+from sae_lens_transcoders.models.sites import mlp_site, warn_of_other_family
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import require

@@ -25,7 +25,7 @@ from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.locating import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
 from sae_lens_transcoders.models.architectures import site_id
-from sae_lens_transcoders.models.sites import Model
+from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
 

@@ -17,9 +17,9 @@ from sae_lens_transcoders.files import free_name, staged
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.lower_layers import load_lower_layers
+from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.models.running import without_dropout
-from sae_lens_transcoders.models.sites import Model
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration
 from sae_lens_transcoders.training.launch import join_job, leave_job_at_exit

@@ -15,13 +15,8 @@ from sae_lens_transcoders.models.loading import (
     hub_options,
     working_dtype,
 )
-from sae_lens_transcoders.models.sites import (
-    Model,
-    architecture_of,
-    layer_of,
-    name_of,
-    require_layer,
-)
+from sae_lens_transcoders.models.parts import Model, architecture_of, name_of, require_layer
+from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.training.config import require
 from sae_lens_transcoders.training.trainer import LearningRate
 

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.data.mixing import quotas
+from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.running import device_of
-from sae_lens_transcoders.models.sites import Model, Site, mlp_site
+from sae_lens_transcoders.models.sites import Site, mlp_site
 from sae_lens_transcoders.ops.statistics import outliers
 from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
 from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed
