@@ -26,6 +26,14 @@ def require_known_version(version: object, latest: int, what: object) -> None:
         )
 
 
+def refuse_lfs_pointer(file: Path) -> None:
+    with file.open("rb") as stream:
+        if b"version https://git-lfs" in stream.read(64):
+            raise ValueError(
+                f"{file.name} is a Git LFS pointer, not the weights; run `git lfs pull`"
+            )
+
+
 def free_name(path: Path) -> Path:
     """`path`, or else the first of `path-1`, `path-2` and so on that does not exist."""
     names = (Path(f"{path}-{n}") if n else path for n in count())

@@ -125,13 +125,16 @@ KNOWN_FORMULAS = {
 }
 
 
+def unusual_settings(transcoder: sae_lens.Transcoder) -> dict[str, Any]:
+    """Those in its config that add to the formula."""
+    usual = {"normalize_activations": "none", "rescale_acts_by_decoder_norm": False}
+    found = {key: getattr(transcoder.cfg, key, value) for key, value in usual.items()}
+    return {key: value for key, value in found.items() if value != usual[key]}
+
+
 def activation_of(transcoder: sae_lens.Transcoder) -> TopK | Threshold | None:
     """The transcoder's activation function, or None if its formula has more to it than we know."""
-    if (
-        type(transcoder) not in KNOWN_FORMULAS
-        or transcoder.cfg.normalize_activations != "none"
-        or getattr(transcoder.cfg, "rescale_acts_by_decoder_norm", False)
-    ):
+    if type(transcoder) not in KNOWN_FORMULAS or unusual_settings(transcoder):
         return None
     if isinstance(transcoder, sae_lens.TopKTranscoder):
         signed = isinstance(transcoder, SignedTopKTranscoder)

@@ -1,6 +1,7 @@
 """Find the transcoders that a name means: a path, a released id or a hub repository."""
 
 import re
+from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -54,12 +55,13 @@ def locate(source: str | Path, layer: int | None = None, several: bool = False) 
     """By layer, and downloaded if need be. Unless `several`, there is exactly one."""
     if (path := Path(source).expanduser()).exists():
         return on_disk(path, layer, several)
-    name, sae_id = _release_and_id(str(source))
-    if ids := _ids_by_release().get(name):
+    listed = _ids_by_release()
+    name, sae_id = _release_and_id(str(source), listed)
+    if ids := listed.get(name):
         return [_released(name, one) for one in _chosen_ids(name, ids, sae_id, layer, several)]
     tail = f"/{sae_id}" if sae_id else ""
-    releases = [one for one in _ids_by_release() if one.endswith(f"-{name}")]
-    hint = did_you_mean(name, releases or _ids_by_release(), 0 if releases else 0.8, tail)
+    releases = [one for one in listed if one.endswith(f"-{name}")]
+    hint = did_you_mean(name, releases or listed, 0 if releases else 0.8, tail)
     if (remote := HubPath.parse(str(source))) is None:
         raise FileNotFoundError(f"{source} is not a file, a folder or a released id.{hint}")
     try:
@@ -130,10 +132,10 @@ def _chosen(name: str, found: list[tuple[int, T]], layer: int | None, several: b
     return [one for _, one in chosen]
 
 
-def _release_and_id(source: str) -> tuple[str, str]:
+def _release_and_id(source: str, releases: Iterable[str]) -> tuple[str, str]:
     """A user's release may have a slash in its name, and an id may have several."""
     source = source.replace(":", "/", 1)
-    known = [name for name in _ids_by_release() if f"{source}/".startswith(f"{name}/")]
+    known = [name for name in releases if f"{source}/".startswith(f"{name}/")]
     name = max(known, key=len, default=source.partition("/")[0])
     return name, source[len(name) + 1 :]
 

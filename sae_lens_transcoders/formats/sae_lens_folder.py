@@ -8,6 +8,7 @@ from sae_lens import TopKTranscoderConfig, Transcoder
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting
 from safetensors.torch import save_file
+from torch import Tensor
 
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import require_known_version
@@ -26,6 +27,11 @@ _HOOK_KEYS = "hook_name", "hook_name_out"
 
 def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transcoder:
     """As `SAE.load_from_disk` does, which alone knows every architecture that may be in it."""
+    return _load(folder, device, dtype)[0]
+
+
+def _load(folder: Path, device: str, dtype: str | None) -> tuple[Transcoder, dict[str, Tensor]]:
+    """Also gives the file's own tensors."""
     config = read_config(folder / SAE_CFG_FILENAME) | {"device": device}
     if not str(architecture := config.get("architecture")).endswith("transcoder"):
         raise ValueError(f"its architecture is {architecture}, which is not a transcoder")
@@ -40,15 +46,14 @@ def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transco
             require_k(config.get("k", TopKTranscoderConfig.k), config["d_sae"])
         if not all(isinstance(config["metadata"].get(key), str | None) for key in _HOOK_KEYS):
             raise ValueError("its hook names are not text")
-        return assemble(config, weights)
+        return assemble(config, dict(weights)), weights
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None
 
 
 def read(folder: Path) -> Stored:
     """The tensors keep the file's dtypes, which need not be the config's."""
-    tensors = map_safetensors(folder / SAE_WEIGHTS_FILENAME)[0]
-    return Stored.of(load(folder, "meta"), tensors)
+    return Stored.of(*_load(folder, "meta", None))
 
 
 def write(folder: Path, transcoders: Sequence[Stored]) -> None:

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from sae_lens import SAE, Transcoder
 from sae_lens.registry import SAE_CLASS_REGISTRY
-from sae_lens.util import extract_layer_from_tlens_hook_name, str_to_dtype
+from sae_lens.util import str_to_dtype
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
 from sae_lens_transcoders import autoload
-from sae_lens_transcoders.files import require_known_version
+from sae_lens_transcoders.files import refuse_lfs_pointer, require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
 from sae_lens_transcoders.models.architectures import names_mlp_site
 from sae_lens_transcoders.models.loading import hub_name
 from sae_lens_transcoders.models.parts import writes_raw_output
-from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder
+from sae_lens_transcoders.models.sites import layer_in
+from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder, unusual_settings
 
 TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
 MAX_TENSORS = 16
@@ -33,7 +34,6 @@ _NOTED = {
     "context_size": int,
     "prepend_bos": bool,
 }
-_USUAL = {"normalize_activations": "none", "rescale_acts_by_decoder_norm": False}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -64,7 +64,7 @@ class Stored:
         cfg, signed = transcoder.cfg, isinstance(transcoder, SignedTopKTranscoder)
         tensors = {name: t.cpu() for name, t in (tensors or transcoder.state_dict()).items()}
         tensors["W_enc"] = tensors["W_enc"].T
-        unusual = {key: getattr(cfg, key) for key, v in _USUAL.items() if getattr(cfg, key, v) != v}
+        unusual = unusual_settings(transcoder)
         unusual |= {} if cfg.d_out == cfg.d_in else {"d_out": cfg.d_out}
         k = getattr(transcoder.activation_fn, "k", 0)
         return cls(tensors, cfg.metadata.to_dict(), k, signed, cfg.dtype, unusual)
@@ -79,7 +79,7 @@ class Stored:
 
     @property
     def layer(self) -> int | None:
-        return extract_layer_from_tlens_hook_name(self.metadata.get("hook_name") or "")
+        return layer_in(self.metadata)
 
     @property
     def activation(self) -> str:
@@ -166,9 +166,7 @@ def read_note(text: Any) -> dict[str, Any]:
 
 def map_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, and what our note in the header says."""
-    with file.open("rb") as stream:
-        if b"version https://git-lfs" in stream.read(64):
-            raise ValueError(f"{file.name} is a Git LFS pointer; run `git lfs pull`")
+    refuse_lfs_pointer(file)
     try:
         with safe_open(file, "pt") as opened:
             if len(names := opened.keys()) > MAX_TENSORS:

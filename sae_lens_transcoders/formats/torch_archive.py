@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from sae_lens_transcoders.files import refuse_lfs_pointer
 from sae_lens_transcoders.formats.inert_pickle import Inert, unpickle
 
 MAX_PICKLE_BYTES = 32 * 2**20
@@ -72,6 +73,7 @@ class TorchArchive:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        refuse_lfs_pointer(path)
         with path.open("rb") as file:
             _require_zip(file.read(64))
             try:
@@ -133,8 +135,6 @@ class TorchArchive:
 
 
 def _require_zip(head: bytes) -> None:
-    if b"version https://git-lfs" in head:
-        raise ValueError("it is a Git LFS pointer, not the weights; run `git lfs pull`")
     if not head:
         raise ValueError("it is empty")
     if not b"PK\x03\x04".startswith(head[:4]):

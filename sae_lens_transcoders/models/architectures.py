@@ -42,6 +42,11 @@ ARCHITECTURES = {
 _MLP_NAME = re.compile(r"blocks\.(\d+)\.(?:(?:shared_)?mlp(?:\.hook_in)?|ln2\.hook_out)")
 
 
+def names_in(model_type: str | None) -> Architecture:
+    """The usual ones, for an architecture that is unknown or not mapped."""
+    return ARCHITECTURES.get(model_type or "", Architecture())
+
+
 def site_id(layer: int | str) -> str:
     return f"blocks.{layer}.mlp"
 
@@ -54,7 +59,7 @@ def layer_named(hook_name: str | None) -> int | None:
 
 def bridge_hooks(layer: int | str, model_type: str | None = None) -> tuple[str, str]:
     """The names of x and y on a TransformerBridge, which are also the names in our metadata."""
-    mlp = ARCHITECTURES.get(model_type or "", Architecture()).mlp
+    mlp = names_in(model_type).mlp
     return f"blocks.{layer}.{mlp}.hook_in", f"blocks.{layer}.{mlp}.hook_out"
 
 
@@ -74,7 +79,7 @@ def names_mlp_site(x_name: str | None, y_name: str | None, writes_raw: Callable[
 
 def mlp_module(layer: int | str, model_type: str | None) -> str:
     """Its name in the Hugging Face base model, which has no unembedding."""
-    names = ARCHITECTURES.get(model_type or "", Architecture())
+    names = names_in(model_type)
     return f"{names.blocks.partition('.')[2]}.{layer}.{names.mlp}"
 
 

@@ -18,7 +18,7 @@ from transformers import (
 )
 
 from sae_lens_transcoders.models import precision
-from sae_lens_transcoders.models.architectures import ARCHITECTURES, Architecture
+from sae_lens_transcoders.models.architectures import names_in
 from sae_lens_transcoders.models.parts import Model, name_of
 from sae_lens_transcoders.models.running import device_of
 
@@ -142,7 +142,7 @@ def tokenizer_of(model: Model) -> Any:
 def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
     model: Any
     model_type = AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type
-    if ARCHITECTURES.get(model_type, Architecture()).wraps_text_model:
+    if names_in(model_type).wraps_text_model:
         whole: Any = AutoModelForImageTextToText.from_pretrained(name, **kwargs)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(whole.config.text_config)

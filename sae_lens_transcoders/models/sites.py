@@ -83,7 +83,11 @@ def output_norm_after(model: Model, site: Site) -> nn.Module | None:
 
 def layer_of(transcoder: Transcoder) -> int | None:
     """The layer that its metadata names."""
-    return extract_layer_from_tlens_hook_name(transcoder.cfg.metadata.hook_name or "")
+    return layer_in(transcoder.cfg.metadata)
+
+
+def layer_in(metadata: Any) -> int | None:
+    return extract_layer_from_tlens_hook_name(metadata.get("hook_name") or "")
 
 
 def mlp_site(model: Model, layer: int) -> Site:

@@ -128,26 +128,32 @@ class BatchTopK:
 
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
         wanted = self.k * len(x)
-        pattern, values = self._candidates(x, W_enc, b_enc, wanted)
+        (pattern, values), counts = self._candidates(x, W_enc, b_enc, wanted)
         field = self.ranks.joined(values)
         best = field.topk(min(wanted, len(field)), sorted=False).indices.sort().values
-        best -= sum(self.ranks.everyones(len(values))[: self.ranks.rank])
+        best -= sum(counts[: self.ranks.rank])
         kept = best[(best >= 0) & (best < len(values))]
         return Selection(
             Pattern(pattern.rows[kept], pattern.columns[kept], pattern.shape), values[kept]
         )
 
-    def _candidates(self, x: Tensor, W_enc: Tensor, b_enc: Tensor, wanted: int) -> Selection:
-        """All entries above a floor that a few tokens suggest, lowered until enough pass it."""
+    def _candidates(
+        self, x: Tensor, W_enc: Tensor, b_enc: Tensor, wanted: int
+    ) -> tuple[Selection, list[int]]:
+        """All entries above a floor that a few tokens suggest, lowered until enough pass it.
+
+        Also gives how many each rank has.
+        """
         sample = linear(x[:64], W_enc, b_enc)
         n_sampled = 2 * self.k * len(sample)
         guess = _largest(self.ranks.joined(_largest(sample, n_sampled)), n_sampled).min()
         for floor in (guess.clamp_min(0), guess.clamp_min(0) / 2, 0.0):
             found = Threshold(floor).select(x, W_enc, b_enc, max_density=1)
-            if found is not None and sum(self.ranks.everyones(len(found.values))) >= wanted:
+            assert found is not None
+            selection, counts = found, self.ranks.everyones(len(found.values))
+            if sum(counts) >= wanted:
                 break
-        assert found is not None
-        return found
+        return selection, counts
 
 
 def _largest(z: Tensor, n: int) -> Tensor:

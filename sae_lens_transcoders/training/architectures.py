@@ -22,8 +22,6 @@ DEFAULT_L1_COEFFICIENT = 0.1
 class Sparsity(nn.Module):
     """How an architecture keeps its code sparse. Its buffers are part of a checkpoint."""
 
-    saved_as: str
-    """The prefix of its saved architecture's name."""
     starting_l0: int
 
     def activation(self) -> Activation:
@@ -36,9 +34,6 @@ class Sparsity(nn.Module):
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
         """Learn what gradients do not teach."""
 
-    def saved_settings(self) -> dict[str, Any]:
-        return {}
-
     def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
         return {}
 
@@ -48,19 +43,14 @@ class TopKSparsity(Sparsity):
         super().__init__()
         self.k = self.starting_l0 = k
         self.signed, self._ranks = signed, ranks
-        self.saved_as = "signed_topk_" if signed else "topk_"
 
     def activation(self) -> Activation:
         return TopK(self.k, self.signed, self._ranks)
-
-    def saved_settings(self) -> dict[str, Any]:
-        return {"k": self.k}
 
 
 class BatchTopKSparsity(Sparsity):
     """Outside training, a running mean of each batch's smallest kept value is the threshold."""
 
-    saved_as = "jumprelu_"
     threshold: Tensor
 
     def __init__(self, k: int, ranks: Ranks) -> None:
@@ -85,7 +75,6 @@ class BatchTopKSparsity(Sparsity):
 class PenalisedSparsity(Sparsity):
     """ReLU. With a target L0, a proportional-integral controller scales the penalty's weight."""
 
-    saved_as = ""
     TANH_STEEPNESS = 8.0
     error: Tensor
     summed_error: Tensor

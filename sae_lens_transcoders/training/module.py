@@ -12,11 +12,11 @@ from sae_lens import Transcoder
 from sae_lens.util import str_to_dtype
 from torch import Tensor, nn
 
-from sae_lens_transcoders.formats.metadata import config_dict
-from sae_lens_transcoders.formats.stored import assemble
+from sae_lens_transcoders.formats.stored import Stored, assemble
 from sae_lens_transcoders.ops.code import Code, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
+from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
 
@@ -92,16 +92,10 @@ class TrainingTranscoder(nn.Module):
             W_skip, shift = self._fold(self.W_skip, dtype)
             others |= {"W_skip": W_skip, "b_dec": self.b_dec - shift}
         weights |= {name: empty(weight.shape).copy_(weight) for name, weight in others.items()}
-        config = config_dict(
-            f"{self.sparsity.saved_as}{'skip_' if self.cfg.skip_connection else ''}transcoder",
-            d,
-            d_sae,
-            **self.sparsity.saved_settings(),
-            dtype=self.cfg.dtype,
-            device=device,
-            metadata=metadata,
-        )
-        return assemble(config, weights)
+        rule = self.sparsity.activation()
+        top_k = (rule.k, rule.signed) if isinstance(rule, TopK) else (0, False)
+        stored = Stored(weights | {"W_enc": weights["W_enc"].T}, metadata, *top_k, self.cfg.dtype)
+        return assemble(stored.config() | {"device": device}, weights)
 
     def _fold(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Rows that read x instead of u, and what they then give for the mean of x."""
