@@ -23,9 +23,9 @@ def write_file(path, args):
     torch.save({"model": weights}, path)
 
 
-def load_stock(path, args):
-    weights = torch.load(path, mmap=True, map_location=args.device)["model"]
-    weights["W_enc"] = weights["W_enc"].T.contiguous()
+def load_stock(path, args, mmap=True):
+    weights = torch.load(path, mmap=mmap, map_location=args.device)["model"]
+    weights["W_enc"] = weights["W_enc"].T  # a view, which costs nothing and multiplies as fast
     sizes = args.d_model, args.d_sae, args.dtype, "meta", False
     hooks = SAEMetadata(hook_name="blocks.0.mlp.hook_in", hook_name_out="blocks.0.mlp.hook_out")
     settings = {"d_out": args.d_model, "metadata": hooks}
@@ -64,12 +64,13 @@ def main():
         path = Path(folder, "transcoder_layer0.pt")
         write_file(path, args)
         x = torch.randn(4096, args.d_model, device=device, dtype=dtype)
-        compare(
-            "load, through the first token",
-            lambda: slt.load_transcoder(path, device, dtype, k=args.k)(x[:1]),
-            lambda: load_stock(path, args)(x[:1]),
-            repeats=3,
-        )
+        for mmap in (False, True):
+            compare(
+                f"load{' with mmap' if mmap else ''}, through the first token",
+                lambda m=mmap: slt.load_transcoder(path, device, dtype, k=args.k, mmap=m)(x[:1]),
+                lambda m=mmap: load_stock(path, args, m)(x[:1]),
+                repeats=3,
+            )
         ours, stock = slt.load_transcoder(path, device, dtype, k=args.k), load_stock(path, args)
         for n in (1, 16, 256) if device == "cpu" else (1, 16, 256, 4096):
             repeats = 7 if device == "cpu" else 50

@@ -1,8 +1,8 @@
-"""Time splicing and editing at the release's size, beside `run_with_saes` with the stock class.
+"""Time splicing and editing at the release's size, beside the two ways to do it without us.
 
-The model is one thin block of the release's width, and its own time is subtracted. The stock side
-uses an error term, without which it would not keep the model's output, and edits at
-`hook_sae_acts_post`. Each pair of results is checked to agree.
+One is a hook written by hand for the one edit, with the stock class's weights. The other is
+`run_with_saes` with an error term, and an edit at `hook_sae_acts_post`. The model is one thin block
+of the release's width, whose own time is part of every figure. All results are checked to agree.
 """
 
 import argparse
@@ -28,8 +28,17 @@ def thin_model(folder, args):
     return slt.load_model(folder, args.device, args.dtype)
 
 
-def cases(model, ours, features):
-    """Each is (our hooks, the stock way's edit of the dense activations)."""
+X, Y = "blocks.0.mlp.hook_in", "blocks.0.mlp.hook_out"
+
+
+def by_hand(change):
+    """Hooks that add `change(x)` to y."""
+    seen = []
+    return [(X, lambda x, hook: seen.append(x)), (Y, lambda y, hook: y + change(seen.pop()))]
+
+
+def cases(model, ours, stock, features, is_top_k):
+    """Each is (our hooks, hooks by hand, the edit of the dense activations)."""
 
     def zero(acts, hook):
         acts[..., features] = 0
@@ -37,24 +46,38 @@ def cases(model, ours, features):
     def add(acts, hook):
         acts[..., features] += 4
 
+    def ablation(x):
+        if is_top_k:  # which depends on all other features
+            return -stock.encode(x)[..., features] @ stock.W_dec[features]
+        return (
+            -(x @ stock.W_enc[:, features] + stock.b_enc[features]).relu() @ stock.W_dec[features]
+        )
+
+    def error_term(x):
+        return (output := stock(x)) - output.detach()
+
+    push = 4 * stock.W_dec[features].sum(0)
     steering = slt.steer(model, ours, dict.fromkeys(features, 4.0))
-    return {"ablation": (slt.ablate(model, ours, features), zero), "steering": (steering, add)}
+    work = {"ablation": (slt.ablate(model, ours, features), by_hand(ablation), zero)}
+    if is_top_k:
+        work["steering"] = steering, [(Y, lambda y, hook: y + push)], add
+        # With gradients off it would be free: the output is the model's own.
+        work["error term"] = slt.splice(model, ours, error_term=True), by_hand(error_term), None
+    return work
 
 
-def compare(work, model, stock, tokens, hooks, edit, device):
-    mine = partial(model.run_with_hooks, tokens, fwd_hooks=hooks)
+def compare(work, model, stock, tokens, ours, handwritten, edit, device):
+    def milliseconds(hooks, repeats):
+        run = partial(model.run_with_hooks, tokens, fwd_hooks=hooks)
+        torch.testing.assert_close(run(), expected, atol=0.05, rtol=0.05)
+        return f"{1e3 * seconds(run, device, repeats):.2f} ms"
+
+    expected = model.run_with_hooks(tokens, fwd_hooks=handwritten)
+    times = {"ours": milliseconds(ours, 15), "by hand": milliseconds(handwritten, 15)}
     with model.saes([stock], use_error_term=True):
         edits = [(name, edit) for name in model.hook_dict if edit and name.endswith("acts_post")]
-        theirs = partial(model.run_with_hooks, tokens, fwd_hooks=edits)
-        expected, stock_s = theirs(), seconds(theirs, device)
-    torch.testing.assert_close(mine(), expected, atol=0.05, rtol=0.05)
-    alone = seconds(partial(model, tokens), device, 31)
-    ours_s, noise = seconds(mine, device, 15) - alone, alone / 20
-    ratio = f"{'over ' if ours_s < noise else ''}{(stock_s - alone) / max(ours_s, noise):.1f} x"
-    print(
-        f"{work}, {tokens.numel()} tokens: ours {1e3 * ours_s:.2f} ms, "
-        f"stock {1e3 * (stock_s - alone):.1f} ms, {ratio}"
-    )
+        times["run_with_saes"] = milliseconds(edits, 3)
+    print(f"{work}, {tokens.numel()} tokens:", ", ".join(f"{k} {v}" for k, v in times.items()))
 
 
 def main():
@@ -71,13 +94,10 @@ def main():
             for n_tokens in (16, 256):
                 tokens = torch.randint(1, 16, (1, n_tokens), device=args.device)
                 active = slt.read_features(model, ours, tokens).code.indices()[1, :5].tolist()
-                work = cases(model, ours, active)
-                if k:  # With gradients off it would be free: the output is the model's own.
-                    work["error term"] = slt.splice(model, ours, error_term=True), None
-                for name, (hooks, edit) in work.items():
+                for name, ways in cases(model, ours, stock, active, k > 0).items():
                     title = f"{'TopK' if k else 'ReLU'} {name}"
-                    compare(title, model, stock, tokens, hooks, edit, args.device)
-            del ours, stock, work, hooks
+                    compare(title, model, stock, tokens, *ways, args.device)
+            del ours, stock, ways
             free_memory(args.device)
 
 

@@ -26,7 +26,7 @@ def write_file(path, d, d_sae):
 def measure(path, dtype):
     start = time.perf_counter()
     with anonymous_peak() as peak:
-        transcoder = slt.load_transcoder(path, dtype=dtype)
+        transcoder = slt.load_transcoder(path, dtype=dtype, mmap=True)
     taken = time.perf_counter() - start
     size = sum(weight.nbytes for weight in transcoder.parameters())
     print(f"{dtype}: weights {size / 1e9:.2f} GB, peak {peak[0] / size:.3f} x that, {taken:.2f} s")

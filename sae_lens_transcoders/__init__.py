@@ -22,6 +22,7 @@ __all__ = [
     "Vector",
     "ablate",
     "add_vector",
+    "allow_other_model",
     "build_pairs",
     "choose_layer",
     "convert",

@@ -23,6 +23,7 @@ from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs
 from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
+from sae_lens_transcoders.models.identity import allow_other_model
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.running import hooked
 from sae_lens_transcoders.models.sites import layer_of

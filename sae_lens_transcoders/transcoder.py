@@ -50,7 +50,7 @@ class _Sparse(sae_lens.Transcoder):
         return super().load_state_dict(state_dict, strict, assign)
 
     def save_model(self, path: str | Path) -> tuple[Path, Path]:
-        with staged(Path(path)) as folder:
+        with staged(Path(path), overwrite=True) as folder:
             weights, config = super().save_model(folder)
         return Path(path, weights.name), Path(path, config.name)
 

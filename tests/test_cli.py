@@ -53,16 +53,9 @@ def test_eval_puts_the_cards_figures_beside_a_released_id(run, files, monkeypatc
     path = save_release("qwen35-9b/transcoder_layer26.pt", random_weights(), 26)
     monkeypatch.setattr("sae_lens_transcoders.formats.hub.hf_hub_download", lambda *_, **__: path)
     monkeypatch.setattr(tiny, "N_LAYERS", 27)
-    model = tiny.save_model("llama", Path("deep"))
-    with pytest.warns(UserWarning, match="a qwen3_5_text model"):
-        table = run(
-            "eval",
-            "mi4toolcalling-qwen35-9b/blocks.26.mlp",
-            "--model",
-            model,
-            "--data",
-            files["held_out"],
-        )
+    model = tiny.save_model("qwen3_5", Path("deep"))
+    release = "mi4toolcalling-qwen35-9b/blocks.26.mlp"
+    table = run("eval", release, "--model", model, "--data", files["held_out"])
     assert "0.6852" in next(line for line in table.splitlines() if "(release)" in line)
     assert "137.5" in table
 
@@ -85,7 +78,7 @@ def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
     config = slt.load_transcoder("output/blocks.2.mlp").cfg
     assert (config.architecture(), config.d_sae) == ("jumprelu_skip_transcoder", 96)
     metrics = json.loads(Path("output/blocks.0.mlp/metrics.json").read_text())
-    assert metrics["share_by_source"][files["tools"]] == 0.25
+    assert metrics["share_by_source"]["tools.jsonl"] == 0.25
     assert metrics["tokens_left_out"]["by_request"] > 0
     assert metrics["last_step"]["current_learning_rate"] == 1e-4
 

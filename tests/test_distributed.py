@@ -14,6 +14,7 @@ import psutil
 import pytest
 import tiny
 import torch
+from corpus import prose, write_jsonl
 from sae_lens import SAE, LoggingConfig
 from safetensors.torch import load_file
 from test_explain import TOKEN, made_up_pairs
@@ -118,7 +119,7 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
         "mixed layers": (mixed | {"layers": [0, 2]}, {}),
         "evaluated": (held_out, {"logger": logger, "n_eval_batches": 1}),
         "revived": (
-            {"revive_dead_features": True},
+            {"revive_dead_features": True, "d_sae": 0},
             {"from_pretrained_path": save_release("dead.pt", dead, k=8), "dead_feature_window": 3},
         ),
         "wide": ({"d_sae": 5000}, {}),
@@ -356,3 +357,19 @@ def test_each_rank_counts_its_gpus_on_from_the_first():
         "device_map": {"a": 2, "b": "cuda:6", "c": "cpu"},
         "max_memory": {2: 5, "cpu": 9},
     }
+
+
+def test_ranks_save_at_a_bad_row_and_outlive_a_checkpoint_that_fails(settings_for):
+    rows = prose(300)
+    path = write_jsonl(Path("prose.jsonl"), [*rows[:40], 7, *rows[41:]])
+    sae = {"calibration_tokens": 256, "checkpoint_every_minutes": 0}
+    unwritable = settings_for(n_checkpoints=1, output_path="kept", checkpoint_path="full")
+    Path("full").mkdir()
+    Path(unwritable.checkpoint_path).symlink_to("nowhere")
+    notes = run_on_ranks(2, {"bad": settings_for(sae, dataset_path=path), "full": unwritable})
+    assert all("line 41" in own["bad"] for own in notes) and Path("kept/cfg.json").exists()
+    (saved,) = whole_checkpoints()
+    write_jsonl(Path(path), rows)
+    train(settings_for(sae, dataset_path=path, resume_from_checkpoint=saved))
+    train(settings_for(sae, dataset_path=path, output_path="unbroken"))
+    assert_same_run("output", "unbroken")

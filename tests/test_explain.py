@@ -11,10 +11,12 @@ import tiny
 import torch
 from corpus import write_jsonl
 from test_sites import close
+from transformers import AutoTokenizer
 from truth import activations, at_mlp, mlp_pairs, release_transcoder
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.analysis import intervals
+from sae_lens_transcoders.analysis.generations import generations
 from sae_lens_transcoders.analysis.hooks import edit_mlp, free_site
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.models import prefix
@@ -55,6 +57,22 @@ class Plain:
             logits = self.model(torch.tensor([prompt]), use_cache=False).logits[0, -1]
         best_other = torch.cat([logits[:TOKEN], logits[TOKEN + 1 :]]).max()
         return torch.stack([logits[TOKEN], logits[TOKEN] - best_other]), seen[0]
+
+    @torch.no_grad()
+    def greedy(self, prompt, push, end):
+        """Sixteen new tokens, each from a whole pass, with the prompt's last state pushed."""
+
+        def hook(_, args):
+            hidden = args[0].clone()
+            hidden[0, len(prompt) - 1] += push
+            return hidden, *args[1:]
+
+        new = []
+        with self.blocks[LAYER].register_forward_pre_hook(hook):
+            while len(new) < 16 and end not in new:
+                logits = self.model(torch.tensor([prompt + new]), use_cache=False).logits
+                new.append(int(logits[0, -1].argmax()))
+        return new
 
     def mean(self, prompts, **options):
         return torch.stack([self.run(prompt, **options)[0] for prompt in prompts]).mean(0)
@@ -142,10 +160,26 @@ def test_every_figure_equals_the_plain_ways(name, kind, device, model_folder, mo
     controls = {feature for _, feature in checks["controls"].features} if others else set()
     assert controls <= others and len(controls) == min(5, len(others))
 
-    first_token = plain.model(torch.tensor(corrupt[:1])).logits[0, -1].argmax()
-    assert result.generations[0].before.startswith(
-        tiny.tokenizer().decode([first_token]).strip("\ufffd")
-    )
+    tokenizer = AutoTokenizer.from_pretrained(model_folder(name))
+    for got, prompt, push in zip(
+        result.generations, (corrupt[0], clean[0]), (vector, -vector), strict=True
+    ):
+        before, after = (plain.greedy(prompt, p, tokenizer.eos_token_id) for p in (0, push))
+        assert (got.before, got.after) == (tokenizer.decode(before), tokenizer.decode(after))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "granite4", "qwen3_5", "mistral3"])
+def test_the_steered_text_is_that_of_a_plain_hook(name, model_folder):
+    """The vector is long enough here to change the text."""
+    model, plain = slt.load_model(model_folder(name), "cpu"), Plain(name)
+    contrast, push = slt.Contrast(model, made_up_pairs(), TOKEN), 30 * torch.randn(32)
+    pair, tokenizer = contrast.held_out[0], model.tokenizer
+    shown = generations(contrast, slt.Vector(push, LAYER), pair)
+    for got, prompt, sign in zip(shown, (pair.corrupt, pair.clean), (1, -1), strict=True):
+        assert got.after == tokenizer.decode(
+            plain.greedy(prompt, sign * push, tokenizer.eos_token_id)
+        )
+        assert "" != got.before != got.after != ""
 
 
 def test_screening_and_the_choice_of_layer_use_training_pairs_alone():
@@ -333,6 +367,13 @@ def test_pairs_from_every_form_are_the_same():
     assert slt.read_pairs("set", tokenizer) == slt.read_pairs("set/pair", tokenizer) == built
 
 
+@pytest.mark.parametrize(("yes", "no"), [(1, 0), ("true", "False"), (" Yes", "no"), (1.0, "0")])
+def test_held_out_as_people_write_it(yes, no):
+    flags = [yes, yes, no, yes, no, yes]
+    rows = [{"clean": "a", "corrupt": "b", "held_out": flag} for flag in flags]
+    assert [p.held_out for p in slt.read_pairs(rows, tiny.tokenizer())] == [f == yes for f in flags]
+
+
 def test_built_pairs_hold_out_every_verb_and_do_not_think():
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template += "{% if enable_thinking is not false %}<think>{% endif %}"
@@ -361,6 +402,8 @@ def test_a_character_of_several_tokens_is_shown_whole():
         ([{"clean": "a"}], "x", "line 1 has no `corrupt`"),
         ([{"clean": "a", "corrupt": ""}], "x", "line 1, `corrupt`: it is empty"),
         ([{"clean": "a", "corrupt": "b", "split": "later"}], "x", "its split is 'later'"),
+        ([{"clean": "a", "corrupt": "b", "held_out": "some"}], "x", "its held_out is 'some'"),
+        ([{"clean": "a", "corrupt": "b", "held_out": 1, "split": "train"}], "x", "but its split"),
         ([{"clean": "a", "corrupt": "b"}], "x", "0 training and 1 held-out"),
         ([{"clean": "a", "corrupt": "b"}] * 2, "x", "repeats the training pair"),
         ([{"clean": "a", "corrupt": "b"}], "xy", "not one token"),

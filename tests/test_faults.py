@@ -1,7 +1,9 @@
 """Checkpoints, resuming, and what a run leaves behind when something goes wrong."""
 
+import itertools
 import json
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -140,7 +142,7 @@ def test_only_the_latest_rolling_checkpoint_is_kept_until_the_result_is_saved(se
 
 
 def test_each_run_of_a_sweep_resumes_its_own_checkpoint(settings_for):
-    starts = [save_release(f"{i}.pt", random_weights(seed=i), k=8) for i in range(2)]
+    starts = [save_release(f"{i}.pt", random_weights(d_sae=128, seed=i), k=8) for i in range(2)]
     sweep = [{"lr": 1e-4}, {"lr": 1e-3}, *({"from_pretrained_path": path} for path in starts)]
     unbroken = [train(settings_for(n_checkpoints=1, output_path=None, **run)) for run in sweep]
     for run, expected in zip(sweep, unbroken, strict=True):
@@ -168,8 +170,8 @@ def test_other_settings_or_data_do_not_resume(settings_for):
     with pytest.raises(ValueError, match=r"prose\.jsonl has changed"):
         train(settings_for(dataset_path=path, resume_from_checkpoint="checkpoints"))
     state = whole_checkpoints()[0] / "training_state.json"
-    state.write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(ValueError, match="format 3: upgrade"):
+    state.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(ValueError, match="format 99: upgrade"):
         train(settings_for(resume_from_checkpoint="checkpoints"))
 
 
@@ -189,8 +191,11 @@ def test_a_malformed_row_can_be_mended_and_the_run_resumed(settings_for):
     rows, path = prose(300), Path("prose.jsonl")
     write_jsonl(path, [*rows[:40], {"txt": "oops"}, *rows[41:]])
     sae = {"calibration_tokens": 256}
-    with pytest.raises(ValueError, match=r"prose\.jsonl, line 41"):
-        train(settings_for(sae, dataset_path=str(path), n_checkpoints=3))
+    with pytest.raises(ValueError, match=r"prose\.jsonl, line 41") as raised:
+        train(settings_for(sae, dataset_path=str(path)))
+    (saved,) = whole_checkpoints()
+    assert raised.value.__notes__[0].endswith(f"--resume_from_checkpoint {saved}")
+    assert int(saved.name) > 3000
     write_jsonl(path, rows)
     resumed = train(settings_for(sae, dataset_path=str(path), resume_from_checkpoint="checkpoints"))
     assert_same_weights(resumed, train(settings_for(sae, output_path=None)))
@@ -215,3 +220,62 @@ def test_a_result_that_appears_during_the_run_is_not_overwritten(settings_for):
     second = late.run()
     assert_same_weights(SAE.load_from_disk("output"), first)
     assert_same_weights(SAE.load_from_disk("output-1"), second)
+
+
+def test_a_bad_row_in_a_later_source_rewinds_the_earlier_ones(settings_for):
+    rows, path = prose(300, seed=3), write_jsonl(Path("domain.jsonl"), [*prose(20, seed=3), 7])
+    sae = {"calibration_tokens": 256, "domain_dataset_path": path, "domain_fraction": 0.5}
+    with pytest.raises(ValueError, match="line 21"):
+        train(settings_for(sae))
+    write_jsonl(Path(path), rows)
+    resumed = train(settings_for(sae, resume_from_checkpoint="checkpoints"))
+    assert_same_weights(resumed, train(settings_for(sae, output_path="unbroken")))
+    assert metrics() == metrics("unbroken")
+
+
+@pytest.mark.parametrize("failing_call", [10, 11])
+def test_an_error_between_two_layers_steps_resumes_exactly(failing_call, settings_for, monkeypatch):
+    sae, step, calls = {"layers": [0, 2]}, Trainer.step, itertools.count()
+    unbroken = train(settings_for(sae, output_path=None))
+
+    def step_or_fail(*args):
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError
+        step(*args)
+
+    monkeypatch.setattr(Trainer, "step", step_or_fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        train(settings_for(sae))
+    for name, resumed in train(settings_for(sae, resume_from_checkpoint="checkpoints")).items():
+        assert_same_weights(resumed, unbroken[name])
+
+
+def test_a_result_that_cannot_be_written_leaves_a_checkpoint(settings_for):
+    runner = LanguageModelSAETrainingRunner(settings_for(output_path="place/output"))
+    Path("place").touch()
+    with pytest.raises(OSError, match="Could not write place/output"):
+        runner.run()
+    resumed = train(settings_for(resume_from_checkpoint="checkpoints"))
+    assert_same_weights(resumed, train(settings_for(output_path=None)))
+
+
+def test_checkpoints_that_cannot_be_written_do_not_end_the_run(settings_for, caplog):
+    kinds = {"n_checkpoints": 1, "save_final_checkpoint": True}
+    runner = LanguageModelSAETrainingRunner(
+        settings_for({"checkpoint_every_minutes": 1e-9}, **kinds)
+    )
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, limits[1]))
+    try:
+        transcoder = runner.run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same_weights(SAE.load_from_disk("output"), transcoder)
+    assert "goes on without this checkpoint" in caplog.text and not whole_checkpoints()
+
+
+def test_a_checkpoint_does_not_take_the_results_room(settings_for, monkeypatch):
+    usage = shutil.disk_usage(".")._replace(free=150_000)  # a checkpoint alone would fit
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    train(settings_for(n_checkpoints=1))
+    assert Path("output/cfg.json").exists() and not whole_checkpoints()

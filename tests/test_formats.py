@@ -463,3 +463,26 @@ def test_a_mistake_in_a_release_file(old, new, cause):
     with pytest.raises(ValueError, match=cause):
         slt.register_releases("mine.yaml")
     assert "mine" not in get_pretrained_saes_directory()
+
+
+@pytest.mark.parametrize("skip", [True, False])
+def test_an_old_sparsify_transcoder_reads_x_less_its_output_bias(skip):
+    """Its config has no `transcode`. Today's autoencoder class still has that formula."""
+    from sparsify import SparseCoder, SparseCoderConfig
+
+    coder = SparseCoder(32, SparseCoderConfig(num_latents=96, k=8, skip_connection=skip))
+    for weight in coder.parameters():
+        weight.data.normal_()
+    coder.save_to_disk("old/layers.3.mlp")
+    config = json.loads((file := Path("old/layers.3.mlp/cfg.json")).read_text())
+    file.write_text(
+        json.dumps({k: config[k] for k in ("num_latents", "k", "skip_connection", "d_in")})
+    )
+    if not skip:
+        with pytest.raises(ValueError, match="an autoencoder"):
+            slt.load_transcoder("old")
+        Path("old/config.json").write_text('{"transcode": true}')
+    for source in ("old", slt.convert("old", "new", "sparsify")):
+        torch.testing.assert_close(
+            slt.load_transcoder(source)(X), coder(X).sae_out, atol=1e-3, rtol=1e-4
+        )

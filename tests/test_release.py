@@ -151,7 +151,7 @@ def test_the_optimizer_state_is_never_touched_and_nothing_is_copied(monkeypatch)
     torch.save({"model": random_weights(), "args": {}, "optimizer": torch.ones(7)}, FILE)
     mapped, original = [], TorchArchive.map
     monkeypatch.setattr(TorchArchive, "map", lambda *a: mapped.append(original(*a)) or mapped[-1])
-    transcoder = slt.load_transcoder(FILE)
+    transcoder = slt.load_transcoder(FILE, mmap=True)
     assert {t.data_ptr() for t in mapped} == {p.data_ptr() for p in transcoder.parameters()}
     transcoder.W_dec.data.zero_()
     assert_matches(slt.load_transcoder(FILE), random_weights())

@@ -143,13 +143,6 @@ def test_a_wrong_layer_or_width_is_refused(changes, complaint, model_folder, lla
         bridge.run_with_saes(TOKENS, saes=[transcoder])
 
 
-def test_a_model_of_another_family_is_pointed_out(llama):
-    transcoder, _ = release_transcoder()
-    transcoder.cfg.metadata.model_type = "granite"
-    with pytest.warns(UserWarning, match="a granite model"):
-        slt.splice(llama, transcoder)
-
-
 def test_an_unmapped_architecture_is_refused():
     with pytest.raises(ValueError, match="'olmo2' models are not mapped"):
         slt.splice(tiny.model("olmo2"), release_transcoder()[0])

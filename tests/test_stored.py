@@ -1,5 +1,6 @@
 """What each format version wrote must go on opening. Never write the files in `stored/` again."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import sae_lens
 import tiny
 import torch
 from corpus import conversations, prose, write_jsonl
+from safetensors.torch import load_file
 
 import sae_lens_transcoders as slt
 
@@ -32,14 +34,35 @@ def the_stored_run(**changes):
     )
 
 
-@pytest.mark.parametrize(("version", "output"), [("1", 1.29507), ("2", 1.29507)])
-def test_a_checkpoint_loads_and_resumes(version, output):
+@pytest.mark.parametrize("version", ["1", "2"])
+def test_a_checkpoint_loads_and_its_next_step_is_adams(version):
+    """All versions hold the same run, whose state can be read directly from the first."""
     stored = slt.load_transcoder(STORED / version / "checkpoint")
-    assert stored(torch.ones(32)).sum().item() == pytest.approx(output, abs=1e-4)
-    cfg = the_stored_run(resume_from_checkpoint=STORED / version / "checkpoint", lr=1e-12)
-    resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
-    for name in ("W_enc", "b_enc", "W_dec", "b_dec"):
-        torch.testing.assert_close(getattr(resumed, name), getattr(stored, name))
+    assert stored(torch.ones(32)).sum().item() == pytest.approx(1.29507, abs=1e-4)
+    tensors = load_file(STORED / "1/checkpoint/training_state.safetensors")
+    state = json.loads(
+        (STORED / "1/checkpoint/training_state.json").read_text(),
+        object_hook=lambda node: tensors.get(node.get("__tensor__"), node),
+    )["trainers"]["1"]
+
+    cfg = the_stored_run(resume_from_checkpoint=STORED / version / "checkpoint")
+    runner, steps = sae_lens.LanguageModelSAETrainingRunner(cfg), []
+    trainer = runner.trainers[1]
+    trainer.optimizer.register_step_post_hook(
+        lambda *_: steps.append(
+            {n: (w.detach().clone(), w.grad.double()) for n, w in trainer.module.named_parameters()}
+        )
+    )
+    runner.run()
+    done = state["n_steps"]
+    assert len(steps) == 8 - done > 0
+    for name, (weight, gradient) in steps[0].items():
+        moments = state["adam"][name]
+        mean = (0.9 * moments["exp_avg"] + 0.1 * gradient) / (1 - 0.9 ** (done + 1))
+        square = (0.999 * moments["exp_avg_sq"] + 0.001 * gradient**2) / (1 - 0.999 ** (done + 1))
+        rate = cfg.lr * state["step_sizes"][name] / (1 + done / 32) ** 0.5
+        change, expected = weight - state["weights"][name], -rate * mean / (square.sqrt() + 1e-15)
+        assert (change - expected).norm() < 0.01 * expected.norm(), name
 
 
 def test_a_vector_loads():

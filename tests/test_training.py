@@ -8,6 +8,7 @@ import torch
 import wandb
 from corpus import conversations, write_jsonl
 from sae_lens import SAE, LanguageModelSAETrainingRunner, LoggingConfig
+from sae_lens.llm_sae_training_runner import _parse_cfg_args
 from truth import assert_same_weights, mlp_pairs, random_weights, save_release
 
 import sae_lens_transcoders as slt
@@ -218,7 +219,7 @@ def test_weighted_sources_and_held_out_prompts(settings_for, files):
 
 
 def test_dead_features_are_counted_and_revived(settings_for):
-    weights = random_weights()
+    weights = random_weights(d_sae=128)
     weights["b_enc"] += 2
     weights["b_enc"][:40] = -1e3
     start = save_release("start.pt", weights, k=8)
@@ -260,11 +261,11 @@ def test_fine_tuning_a_released_id(settings_for, monkeypatch):
     path = save_release("qwen35-4b/transcoder_layer28.pt", weights, 28, k=250)
     monkeypatch.setattr("sae_lens_transcoders.formats.hub.hf_hub_download", lambda *_, **__: path)
     monkeypatch.setattr(tiny, "N_LAYERS", 29)
-    model = tiny.model("llama")
+    model = tiny.model("qwen3_5_text")
     model.tokenizer = tiny.tokenizer()
     release = "mi4toolcalling-qwen35-4b/blocks.28.mlp"
     cfg = settings_for(TopK(), hook_name="blocks.28.mlp", from_pretrained_path=release, lr=1e-12)
-    with pytest.warns(UserWarning, match="a qwen3_5_text model|The transcoder's"):
+    with pytest.warns(UserWarning, match="The transcoder's context_size"):
         tuned = train(cfg, override_model=model)
     assert (tuned.cfg.k, tuned.cfg.d_sae) == (250, 300)
     torch.testing.assert_close(tuned.W_enc.T, weights["W_enc"])
@@ -358,6 +359,9 @@ def test_wandb_gets_transcoder_metrics(settings_for, monkeypatch, llama):
         ({}, {"model_from_pretrained_kwargs": {"fold_ln": True}}, "fold_ln would change"),
         ({}, {"resume_from_checkpoint": "nowhere"}, "no checkpoint"),
         ({}, {"from_pretrained_path": "relu.pt"}, "takes the architecture transcoder"),
+        ({"d_sae": 64}, {"from_pretrained_path": "relu.pt"}, "d_sae is 64, but .* has 128"),
+        ({"init": "none"}, {"from_pretrained_path": "relu.pt"}, "init has no part"),
+        ({}, {"cached_activations_path": "cache"}, "only with use_cached_activations"),
         ({}, {"output_path": "taken"}, "already holds a result"),
         ({}, {"output_path": "empty.jsonl/out"}, "not a writable folder"),
     ],
@@ -370,7 +374,7 @@ def test_bad_settings_are_refused_before_the_model_loads(
     )
     Path("empty.jsonl").touch()
     save_release("taken/cfg.json", {})
-    save_release("relu.pt", random_weights())
+    save_release("relu.pt", random_weights(d_sae=128))
     with pytest.raises((ValueError, OSError), match=complaint):
         LanguageModelSAETrainingRunner(settings_for(sae, **changes))
 
@@ -387,3 +391,45 @@ def test_a_top_k_step_never_waits_for_the_gpu(settings_for):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.n_steps == 2
+
+
+def test_probes_are_left_out_of_the_only_source(settings_for, files):
+    probes = write_jsonl(Path("probes.jsonl"), conversations(3))
+    train(settings_for({"exclude_prompts_paths": [probes]}, dataset_path=files["tools"]))
+    assert metrics()["rows_left_out_by_source"] == {"general": 3}
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_evaluations_count_the_tokens_that_training_does(as_chat, settings_for, llama):
+    texts = ["abcdefghij" * 3 + "k"] * 2  # with BOS, one context each
+    held_out = write_jsonl(Path("held-out.jsonl"), [{"text": text} for text in texts])
+    layout = {"seqpos_slice": (10, None), "disable_concat_sequences": True}
+    layout |= {"use_chat_formatting": as_chat, "is_dataset_tokenized": False}
+    transcoder = train(settings_for({"eval_dataset_paths": [held_out]}, **layout))
+    chat = [{"role": "user", "content": texts[0]}]
+    rendered = tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    n_tokens = len(rendered) if as_chat else 32
+    assert metrics()["evaluations"][0]["n_tokens"] == 2 * (n_tokens - 10)
+    assert slt.evaluate(llama, transcoder, texts[:1]).n_tokens == n_tokens - 10
+
+
+@pytest.mark.parametrize(("flags", "d_sae"), [([], 16 * 32), (["--d_sae", "1024"], 1024)])
+def test_the_stock_command_line_has_our_default_width(flags, d_sae, model_folder, files):
+    flags = [*flags, "--architecture", "topk_transcoder", "--model_name", model_folder()]
+    flags += ["--hook_name", "blocks.1.mlp", "--dataset_path", files["prose"]]
+    runner = LanguageModelSAETrainingRunner(_parse_cfg_args(flags))
+    assert runner.trainers[1].module.W_dec.shape == (d_sae, 32)
+
+
+def test_a_resumed_run_logs_to_the_same_wandb_run(settings_for, monkeypatch):
+    runs, real_init = [], wandb.init
+
+    def init(**options):
+        run = real_init(**options)
+        runs.append((run.id, options.get("resume")))
+        return run
+
+    monkeypatch.setattr(wandb, "init", init)
+    train(settings_for(logger=LoggingConfig(), n_checkpoints=1, output_path=None))
+    train(settings_for(logger=LoggingConfig(), resume_from_checkpoint="checkpoints"))
+    assert runs[1] == (runs[0][0], "allow")

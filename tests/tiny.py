@@ -1,7 +1,13 @@
 """Tiny random models of the real classes. Norm gains are random, so that a wrong hook shows."""
 
+import base64
+import json
+from pathlib import Path
+
 import torch
 import transformers as tf
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 D_MODEL, N_LAYERS = 32, 4
@@ -31,6 +37,15 @@ TEMPLATE = (
     "{% endfor %}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+QWEN_TEMPLATE = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}{% if m.role not in ['system', 'user', 'assistant', 'tool'] %}"
+    "{{ raise_exception('Unexpected role') }}{% endif %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call><function={{ call.function.name }}>"
+    "{% for name, value in call.function.arguments.items() %}<parameter={{ name }}>{{ value }}"
+    "{% endfor %}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def tokenizer():
@@ -42,6 +57,39 @@ def tokenizer():
     core.add_special_tokens(["<|start|>", "<|end|>", "<|pad|>", "<|turn|>", "<|call|>"])
     marks = {"bos_token": "<|start|>", "eos_token": "<|end|>", "pad_token": "<|pad|>"}
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **marks)
+
+
+def qwen_tokenizer():
+    """Qwen3.5's kind: no BOS, and a template with calls in XML that refuses other roles."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    letters = [*alphabet, "<|im_start|>", "<|im_end|>", "<|endoftext|>"]
+    made = tf.Qwen2Tokenizer(
+        {letter: i for i, letter in enumerate(letters)},
+        [],
+        eos_token="<|im_end|>",
+        chat_template=QWEN_TEMPLATE,
+    )
+    made.add_tokens(["<|im_start|>", "<tool_call>", "</tool_call>"], special_tokens=True)
+    return made
+
+
+def save_tekken(folder):
+    """Mistral-Small-3.2's kind: version 11 of Tekken, whose control tokens come first."""
+    controls = [token["token_str"].value for token in Tekkenizer.DEPRECATED_SPECIAL_TOKENS]
+    controls += ["[ARGS]", "[CALL_ID]"]
+    sizes = {"default_vocab_size": 256 + len(controls), "default_num_special_tokens": len(controls)}
+    tekken = {
+        "config": {"pattern": "(?s).", "num_vocab_tokens": 256, "version": "v11", **sizes},
+        "vocab": [
+            {"rank": i, "token_bytes": base64.b64encode(bytes([i])).decode(), "token_str": None}
+            for i in range(256)
+        ],
+        "special_tokens": [
+            {"rank": i, "token_str": text, "is_control": True} for i, text in enumerate(controls)
+        ],
+    }
+    Path(folder, "tekken.json").write_text(json.dumps(tekken))
+    return str(Path(folder, "tekken.json"))
 
 
 def _untrained(name):
@@ -116,6 +164,7 @@ def _untrained(name):
         case "mistral3":
             eye |= {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 2}
             text |= {"model_type": "mistral", "head_dim": 16, "sliding_window": None}
+            text |= {"vocab_size": 278, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
             config = tf.Mistral3Config(
                 text_config=text, vision_config=eye, tie_word_embeddings=False
             )
@@ -123,9 +172,9 @@ def _untrained(name):
 
 
 @torch.no_grad()
-def model(name):
+def model(name, seed=0):
     with torch.random.fork_rng([]):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         built = _untrained(name).eval()
         for key, weight in built.named_parameters():
             if weight.ndim == 2 or key.endswith(".bias"):
@@ -135,7 +184,30 @@ def model(name):
     return built
 
 
-def save_model(name, folder):
-    model(name).save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+def save_model(name, folder, seed=0):
+    if name in ("mistral3", "qwen3_5"):
+        return _save_as_released(name, Path(folder), seed)
+    model(name, seed).save_pretrained(folder)
+    (qwen_tokenizer() if name == "qwen3_5_text" else tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def _save_as_released(name, folder, seed):
+    """In shards, with the files and tensors that the real repositories have and lack."""
+    model(name, seed).save_pretrained(folder, max_shard_size="100KB")
+    if name == "mistral3":
+        config = json.loads((folder / "config.json").read_text())
+        del config["tie_word_embeddings"], config["text_config"]["tie_word_embeddings"]
+        (folder / "config.json").write_text(json.dumps(config))
+        save_file({"tok_embeddings.weight": torch.zeros(1)}, folder / "consolidated.safetensors")
+        (folder / "params.json").write_text(json.dumps({"dim": D_MODEL}))
+        save_tekken(folder)
+        return folder
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    shard = index["weight_map"]["mtp.fc.weight"] = min(index["weight_map"].values())
+    draft_head = {"mtp.fc.weight": torch.zeros(D_MODEL, 2 * D_MODEL)}
+    save_file(load_file(folder / shard) | draft_head, folder / shard, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "preprocessor_config.json").write_text('{"processor_class": "Qwen3VLProcessor"}')
+    qwen_tokenizer().save_pretrained(folder)
     return folder

@@ -106,6 +106,7 @@ class Attribution:
         self, seen: Observation, vector: Vector, transcoders: Mapping[int, Transcoder], scale: float
     ) -> None:
         self.transcoders = transcoders
+        vector.require_own_model(seen.contrast.model)
         for transcoder in transcoders.values():
             seen.contrast.require_observed(transcoder)
         self._writes = {

@@ -97,6 +97,8 @@ def formation(seen: Observation, vector: Vector, residual_scale: float) -> Forma
     Both are lists of `vector.layer` numbers. `residual_scale` is the contrast's.
     """
 
+    vector.require_own_model(seen.contrast.model)
+
     def along(name: str) -> Tensor:
         difference = getattr(seen.clean, name) - getattr(seen.corrupt, name)
         return difference.mean(0)[: vector.layer] @ vector.direction
@@ -135,6 +137,7 @@ def score_vector(contrast: Contrast, vector: Vector, screen: bool = True) -> Vec
 
     The vector (d_model,) is applied at each prompt's last token. Each score has its interval.
     """
+    vector.require_own_model(contrast.model)
     seen = contrast.intervene(*vector_edits(vector))
     return vector_scores(usable(seen, screen, "held-out"), vector.layer)
 

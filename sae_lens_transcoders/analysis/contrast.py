@@ -6,7 +6,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 
 from sae_lens_transcoders.analysis.vector import Vector
 from sae_lens_transcoders.data.pairs import Pair
+from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.models.loading import tokenizer_of
 from sae_lens_transcoders.models.parts import (
     Model,
@@ -27,7 +28,14 @@ from sae_lens_transcoders.models.parts import (
 )
 from sae_lens_transcoders.models.prefix import PrefixRunner, Trace, Variant
 from sae_lens_transcoders.models.running import max_positions, without_dropout
-from sae_lens_transcoders.models.sites import Site, mlp_site, site_of, write_site
+from sae_lens_transcoders.models.sites import (
+    Site,
+    mlp_site,
+    require_own_decoder,
+    site_of,
+    write_site,
+)
+from sae_lens_transcoders.privacy import public_name
 
 Edits = Mapping[Any, Variant]
 
@@ -143,7 +151,8 @@ class Contrast:
     def fit_vector(self, seen: Observation, layer: int) -> Vector:
         """The mean of clean less corrupt, (d_model,), at the input of a block."""
         difference = seen.clean.block_input[:, layer] - seen.corrupt.block_input[:, layer]
-        return Vector(difference.mean(0), layer, name_of(self.model))
+        own = ModelIdentity.of(self.model, layer)
+        return Vector(difference.mean(0), layer, public_name(own.name or ""), *astuple(own)[1:])
 
     def _run(
         self,
@@ -173,6 +182,7 @@ class Contrast:
 
 
 def _writing_site(model: Model, transcoder: Transcoder) -> Site:
+    require_own_decoder(transcoder.cfg.metadata)
     site = site_of(model, transcoder)
     if site.y_hook != (wanted := write_site(model, site.layer).y_hook):
         raise ValueError(

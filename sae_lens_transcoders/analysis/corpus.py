@@ -14,7 +14,6 @@ from sae_lens_transcoders.data.contexts import (
     Layout,
     TokenBatch,
     in_batches,
-    start_token,
 )
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
@@ -38,15 +37,11 @@ class Corpus:
             max_tokens,
         )
         self.left_out: Counter[str] = Counter()
-        metadata, tokenizer, limit = (
-            transcoder.cfg.metadata,
-            tokenizer_of(model),
-            max_positions(model),
-        )
+        settings, limit = transcoder.cfg.metadata.to_dict(), max_positions(model)
         if context_size is None:
-            context_size = min(metadata.context_size or 128, limit)
-        prepend_bos = metadata.prepend_bos is not False
-        self.layout = Layout(tokenizer, context_size, limit, prepend_bos, start_token(tokenizer))
+            context_size = min(settings.get("context_size") or 128, limit)
+        settings["context_size"] = context_size
+        self.layout = Layout.from_settings(settings, tokenizer_of(model), limit)
 
     def batches(self, batch_tokens: int, progress: bool) -> Iterator[TokenBatch]:
         contexts, title = self._contexts(), f"Reading {self.source}"

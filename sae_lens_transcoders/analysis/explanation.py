@@ -22,7 +22,7 @@ from sae_lens_transcoders.analysis.vector import Vector
 from sae_lens_transcoders.data.pairs import Pair, read_pairs
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.parts import Model, block_input_hook, name_of
+from sae_lens_transcoders.models.parts import Model, block_input_hook
 
 N_CONTEXT_PAIRS = 4
 FEW_PAIRS = 5
@@ -114,7 +114,7 @@ def explain(
     scores, examples = causal.vector_scores(held_out, vector.layer), held_out.pairs[:n_examples]
     clean, corrupt = held_out.clean.scores, held_out.corrupt.scores
     result = Explanation(
-        model=name_of(model),
+        model=vector.model_name,
         token=contrast.tokenizer.decode([contrast.token]),
         layer=vector.layer,
         sufficiency=scores.sufficiency.logit.value,

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sae_lens_transcoders.models.parts import Model, hugging_face_model
 from sae_lens_transcoders.models.running import Hook
-from sae_lens_transcoders.models.sites import Site, site_of
+from sae_lens_transcoders.models.sites import Site, require_own_decoder, site_of
 from sae_lens_transcoders.transcoder import is_hooked, predict
 
 _EDITS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
@@ -56,6 +56,7 @@ def edits_so_far(site: Site) -> list[Any]:
 
 
 def free_site(model: Model, transcoder: Transcoder) -> Site:
+    require_own_decoder(transcoder.cfg.metadata)
     site = site_of(model, transcoder)
     # TransformerLens 3 would ignore a hook whose point an SAE has replaced.
     if hugging_face_model(model) is None and site.y_hook not in model.hook_dict:

@@ -15,10 +15,11 @@ from sae_lens_transcoders.analysis.hooks import by_layer
 from sae_lens_transcoders.data.contexts import TokenBatch
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.data.rows import Data
-from sae_lens_transcoders.models.parts import Model, name_of, readout_of
-from sae_lens_transcoders.models.running import MlpInput, device_of, mlp_inputs, without_dropout
+from sae_lens_transcoders.models.parts import Model, device_of, name_of, readout_of
+from sae_lens_transcoders.models.running import MlpInput, mlp_inputs, without_dropout
 from sae_lens_transcoders.models.sites import Site, output_norm_after, site_of
 from sae_lens_transcoders.ops.statistics import outliers, relative_to_context
+from sae_lens_transcoders.privacy import public_name
 
 TOKENS_BEFORE, TOKENS_AFTER = 20, 6
 N_TOKENS = 8
@@ -99,7 +100,7 @@ def profile_features(
     if not n_tokens:
         raise ValueError(f"{corpus.source} has no tokens to read.")
     found = [one for watch in watches for one in watch.profiles(model, corpus.layout.tokenizer)]
-    return Profiles(name_of(model), str(corpus.source), n_tokens, found)
+    return Profiles(public_name(name_of(model)), public_name(corpus.source), n_tokens, found)
 
 
 class _Watch:

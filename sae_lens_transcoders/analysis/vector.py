@@ -1,6 +1,5 @@
 """A direction in the residual stream that can be saved, and added to new prompts."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sae_lens_transcoders.files import require_known_version, staged_file
-from sae_lens_transcoders.models.parts import Model, block_input_hook, name_of
+from sae_lens_transcoders.models.identity import IDENTITY_KEYS, ModelIdentity
+from sae_lens_transcoders.models.parts import Model, block_input_hook
 from sae_lens_transcoders.models.positions import PositionMask, Positions
 from sae_lens_transcoders.models.running import Hook
 from sae_lens_transcoders.models.sites import mlp_site
@@ -26,6 +26,9 @@ class Vector:
     values: Tensor
     layer: int
     model_name: str = ""
+    model_revision: str | None = None
+    model_type: str | None = None
+    model_fingerprint: str | None = None
 
     def __post_init__(self) -> None:
         if self.values.ndim != 1:
@@ -36,10 +39,16 @@ class Vector:
         """(d_model,), of length one."""
         return self.values / self.values.norm()
 
+    def require_own_model(self, model: Model) -> None:
+        if (width := mlp_site(model, self.layer).d_model) != len(self.values):
+            raise ValueError(f"The vector has width {len(self.values)}, and the model {width}.")
+        ModelIdentity.from_metadata(vars(self)).require(model, self.layer, "The vector")
+
     def save(self, path: str | Path) -> None:
         """As a safetensors file."""
         facts = {"format_version": FORMAT_VERSION, "layer": self.layer, "model": self.model_name}
-        with staged_file(Path(path).expanduser()) as file:
+        facts |= {key: value for key in IDENTITY_KEYS[1:] if (value := getattr(self, key))}
+        with staged_file(Path(path).expanduser(), overwrite=True) as file:
             save_file(
                 {"vector": self.values.contiguous()}, file, {k: str(v) for k, v in facts.items()}
             )
@@ -51,11 +60,9 @@ class Vector:
             raise IsADirectoryError(f"{path} is a folder. Name the vector's file in it.")
         try:
             with safe_open(Path(path).expanduser(), "pt") as file:
-                facts, values = file.metadata(), file.get_tensor("vector")
-            version, vector = (
-                int(facts["format_version"]),
-                cls(values, int(facts["layer"]), facts["model"]),
-            )
+                facts, values = file.metadata(), file.get_tensor("vector").clone()
+            version, layer = int(facts["format_version"]), int(facts["layer"])
+            vector = cls(values, layer, facts["model"], *map(facts.get, IDENTITY_KEYS[1:]))
         except (KeyError, SafetensorError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a saved vector: {error!r}") from None
         require_known_version(version, FORMAT_VERSION, path)
@@ -70,12 +77,7 @@ def add_vector(
     `scale` may be a tensor (batch,), and `positions` is as for `steer`.
     """
     name, choose = block_input_hook(model, vector.layer), PositionMask(model, positions)
-    if (width := mlp_site(model, vector.layer).d_model) != len(vector.values):
-        raise ValueError(f"The vector has width {len(vector.values)}, and the model {width}.")
-    if vector.model_name and Path(vector.model_name).name != Path(name_of(model)).name:
-        warnings.warn(
-            f"The vector is from {vector.model_name}, not {name_of(model)}.", stacklevel=2
-        )
+    vector.require_own_model(model)
     push = torch.as_tensor(scale).cpu().reshape(-1, 1, 1) * vector.values.cpu()
 
     def add(residual: Tensor, hook: Any) -> Tensor:

@@ -18,19 +18,19 @@ from sae_lens_transcoders.analysis.causal import usable
 from sae_lens_transcoders.analysis.contrast import token_id
 from sae_lens_transcoders.cli.tables import print_evaluations, print_explanation, print_table
 from sae_lens_transcoders.data import samples
-from sae_lens_transcoders.files import free_name
+from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.models.architectures import site_id
-from sae_lens_transcoders.models.loading import load_tokenizer, usable_device
+from sae_lens_transcoders.models.loading import tokenizer_of, usable_device
 from sae_lens_transcoders.models.precision import use_fast_products
 
 _HELD_OUT_TEXTS = 60
 
 
 def run(args: Namespace) -> None:
-    device, folder = usable_device(None), free_name(Path(args.out))
+    device = usable_device(None)
     model = slt.load_model(args.model, device, model_class_name="AutoModelForCausalLM")
     use_fast_products(model)
-    model.tokenizer = load_tokenizer(args.model)
+    model.tokenizer = tokenizer_of(model)
     verbs = samples.CLEAN_VERBS, samples.CORRUPT_VERBS
     pairs = slt.build_pairs(model.tokenizer, samples.probe_requests(), *verbs, samples.TOOLS)
     token, screen = token_id(model.tokenizer, args.token), not args.no_screen
@@ -46,6 +46,8 @@ def run(args: Namespace) -> None:
     layers = list(range(max(0, layer - 2), layer))
     print(f"\n3. Training transcoders for layers {layers}, on docstrings and tool conversations")
     texts = samples.docstrings()
+    Path(args.out).parent.mkdir(parents=True, exist_ok=True)
+    folder = save_under_free_name(Path(args.out), Path.mkdir)
     _train(args, model, layers, texts[_HELD_OUT_TEXTS:], folder)
 
     print("\n4. Loading them back through SAELens, and splicing them in on held-out docstrings")
@@ -77,7 +79,6 @@ def _show_pair(model: Any, pair: Any, token: int) -> None:
 
 def _train(args: Namespace, model: Any, layers: list[int], texts: list[str], folder: Path) -> None:
     conversations = folder / "conversations.json"
-    folder.mkdir(parents=True)
     conversations.write_text(json.dumps(samples.training_conversations()))
     sae = slt.TopKTrainingTranscoderConfig(
         d_sae=4096,

@@ -8,13 +8,15 @@ from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.formats.catalog import released_as
 from sae_lens_transcoders.formats.loading import load_transcoder
 from sae_lens_transcoders.models.loading import usable_device
+from sae_lens_transcoders.models.sites import require_own_decoder
 
 
 def run(args: Namespace) -> None:
     device = usable_device(args.device)
     transcoder = load_transcoder(args.transcoder, device, layer=args.layer, k=args.k)
     card = _card(transcoder.cfg.metadata)
-    options.model_name(args, [transcoder])
+    require_own_decoder(transcoder.cfg.metadata)
+    options.model_source(args, [transcoder])
     if not (sources := args.data or (card and [transcoder.cfg.metadata.dataset_path])):
         raise ValueError("Pass --data, with a file or a hub data set.")
     for source in sources:

@@ -15,7 +15,8 @@ from sae_lens_transcoders.report.pages import explain, require_unused
 def run(args: Namespace) -> None:
     require_unused(args.out)
     transcoders = options.transcoders(args, args.transcoders)
-    tokenizer = load_tokenizer(options.model_name(args, transcoders))
+    name, revision = options.model_source(args, transcoders)
+    tokenizer = load_tokenizer(name, revision=revision)
     pairs, token = _pairs(args, tokenizer), token_id(tokenizer, args.token)
     if args.data:
         Source(args.data).try_reading()
@@ -32,7 +33,7 @@ def run(args: Namespace) -> None:
         max_tokens=args.data and options.max_tokens(args, args.data),
         progress=True,
     )
-    report = result.save(args.out)
+    report = options.save_report(args, result)
     print_explanation(result)
     print(f"The report is {report}", file=sys.stderr)
 

@@ -26,7 +26,7 @@ def run(args: Namespace) -> None:
         context_size=args.context_size,
         progress=True,
     )
-    report = result.save(args.out)
+    report = options.save_report(args, result)
     print_table(
         ["Layer", "Feature", "Firing rate", "Promotes"],
         ([p.layer, str(p.feature), p.firing_rate, p.promotes[:4]] for p in result.profiles),

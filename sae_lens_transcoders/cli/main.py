@@ -25,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         import_module(f"sae_lens_transcoders.cli.{args.command}_command").run(args)
     except (ValueError, OSError, FloatingPointError, ImportError, argparse.ArgumentError) as error:
-        print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+        message = " ".join([str(error), *getattr(error, "__notes__", ())])
+        print(f"error: {' '.join(message.split())}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -136,6 +137,12 @@ def _features(command: argparse.ArgumentParser) -> None:
 
 def _model_and_corpus(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", help="by default, the one in the transcoder's metadata")
+    command.add_argument("--revision", help="of the model; by default, the transcoder's own")
+    command.add_argument(
+        "--allow_other_model",
+        action="store_true",
+        help="use a model that the transcoder was not trained on, such as a fine-tuned one",
+    )
     command.add_argument("--device", help="by default, the GPU if there is one")
     command.add_argument("--model_dtype", help="by default its own, or float32 on a CPU")
     command.add_argument(

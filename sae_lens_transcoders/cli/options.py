@@ -1,4 +1,4 @@
-"""Turn the flags that several commands share into transcoders and a model."""
+"""Turn the flags that several commands share into transcoders, a model and a saved report."""
 
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -6,10 +6,20 @@ from pathlib import Path
 
 from sae_lens import Transcoder
 
+from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
-from sae_lens_transcoders.models.loading import ModelClass, hub_name, load_to_measure, usable_device
+from sae_lens_transcoders.models.identity import ALLOWING_FLAG, ModelIdentity, allow_other_model
+from sae_lens_transcoders.models.loading import (
+    ModelClass,
+    hub_name,
+    load_config,
+    load_to_measure,
+    usable_device,
+)
 from sae_lens_transcoders.models.parts import Model
+from sae_lens_transcoders.models.sites import require_own_model
+from sae_lens_transcoders.report.pages import REPORT, Page
 
 HUB_TOKENS = 100_000
 
@@ -19,20 +29,37 @@ def transcoders(args: Namespace, sources: Iterable[str]) -> list[Transcoder]:
     return [one for source in sources for one in load_transcoders(source, device, k=args.k)]
 
 
-def model_name(args: Namespace, loaded: Sequence[Transcoder]) -> str:
-    names = (args.model, *(transcoder.cfg.metadata.model_name for transcoder in loaded))
-    if not (name := next(filter(None, names), None)):
+def model_source(args: Namespace, loaded: Sequence[Transcoder]) -> tuple[str, str | None]:
+    """The model's name and revision: those of the flags, or else the transcoders' own."""
+    own = [ModelIdentity.from_metadata(transcoder.cfg.metadata) for transcoder in loaded]
+    if not (name := args.model or next((one.name for one in own if one.name), None)):
         raise ValueError("No transcoder names its model: pass --model.")
-    return hub_name(name)
+    name = hub_name(name)
+    return name, args.revision or next(filter(None, (one.revision_for(name) for one in own)), None)
 
 
 def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) -> Model:
     """The plain model is the faster one, but only the bridge has other people's hooks."""
     kind: ModelClass = "AutoModelForCausalLM" if all(map(is_ours, loaded)) else "TransformerBridge"
-    return load_to_measure(model_name(args, loaded), args.device, args.model_dtype, kind, exact)
+    name, revision = model_source(args, loaded)
+    family = load_config(name, revision=revision).get_text_config().model_type
+    for transcoder in () if args.allow_other_model else loaded:
+        own = ModelIdentity.from_metadata(transcoder.cfg.metadata)
+        own.require_family(ModelIdentity(name, revision, family), "The transcoder", ALLOWING_FLAG)
+    model = load_to_measure(name, revision, args.device, args.model_dtype, kind, exact)
+    if args.allow_other_model:
+        return allow_other_model(model)
+    for transcoder in loaded:
+        require_own_model(model, transcoder, ALLOWING_FLAG)
+    return model
 
 
 def max_tokens(args: Namespace, source: str) -> int | None:
     if args.max_tokens is not None:
         return args.max_tokens
     return None if Path(source).is_file() else HUB_TOKENS
+
+
+def save_report(args: Namespace, page: Page) -> Path:
+    """Under a numbered name, if another report has appeared in `--out` since the start."""
+    return save_under_free_name(Path(args.out).expanduser(), page.save) / REPORT

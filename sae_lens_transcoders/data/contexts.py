@@ -7,12 +7,14 @@ packed. A conversation is one context, whole and alone.
 import weakref
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate, dropwhile, islice
 from typing import Any, NamedTuple
 
 import torch
+from sae_lens.pretokenize_runner import get_special_token_from_cfg
+from sae_lens.util import get_special_token_ids
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -29,6 +31,13 @@ class Context(NamedTuple):
 def start_token(tokenizer: Any) -> int | None:
     """BOS, or EOS for a tokenizer without one, as in TransformerLens."""
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+
+
+LAYOUT_SETTINGS = (
+    *("context_size", "prepend_bos", "sequence_separator_token", "disable_concat_sequences"),
+    *("use_chat_formatting", "seqpos_slice", "exclude_special_tokens"),
+)
+"""SAELens's names for what a layout is made from. A transcoder keeps them in its metadata."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,25 @@ class Layout:
                 f"context_size must be from 2 to the model's {self.max_positions} positions, "
                 f"not {self.context_size}."
             )
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], tokenizer: Any, limit: int) -> "Layout":
+        """`limit` is the model's number of positions. Only `context_size` must be given."""
+        separator = settings.get("sequence_separator_token", "bos")
+        excluded = settings.get("exclude_special_tokens") or []
+        return cls(
+            tokenizer,
+            settings["context_size"],
+            limit,
+            settings.get("prepend_bos") is not False,
+            start_token(tokenizer)
+            if separator == "bos"
+            else get_special_token_from_cfg(separator, tokenizer),
+            pack=not settings.get("disable_concat_sequences"),
+            text_as_chat=bool(settings.get("use_chat_formatting")),
+            positions=tuple(settings.get("seqpos_slice") or (None,)),
+            excluded_ids=tuple(get_special_token_ids(tokenizer) if excluded is True else excluded),
+        )
 
     def counted(self, context: Context, left_out: Counter[str]) -> Tensor:
         """(position,): which tokens count. Adds the others to `left_out`, by reason."""
@@ -82,6 +110,7 @@ class ContextStream:
         self._rows = source.__iter__()
         weakref.finalize(self, self._rows.close)  # at exit, while `datasets` is still whole
         self._last_row: Row | None = None
+        self._last_checksum: int | None = None
         self._ready: deque[Context] = deque()
         self._open: list[int] = []
 
@@ -104,24 +133,27 @@ class ContextStream:
             "rows_left_out": self.rows_left_out,
             "last_row": self._checksum(),
             "ready": list(self._ready),
-            "open": self._open,
+            "open": list(self._open),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows_read, self.rows_left_out = state["rows_read"], state["rows_left_out"]
         self._ready = deque(Context(*context) for context in state["ready"])
-        self._open = state["open"]
+        self._open = list(state["open"])
         for row in islice(self._rows, self.rows_read):
-            self._last_row = row
+            self._last_row, self._last_checksum = row, None
         if self._checksum() != state["last_row"]:
             raise ValueError(f"{self.source} has changed since the checkpoint was written.")
 
     def _checksum(self) -> int:
-        return zlib.crc32(ascii(self._last_row and self._last_row.fields).encode())
+        if self._last_checksum is None:  # once a row, since a run takes its state at every step
+            fields = self._last_row and self._last_row.fields
+            self._last_checksum = zlib.crc32(ascii(fields).encode())
+        return self._last_checksum
 
     def _read(self, row: Row) -> None:
         self.rows_read += 1
-        self._last_row = row
+        self._last_row, self._last_checksum = row, None
         with naming(row):
             document = read_document(row, self._layout.tokenizer, self._layout.text_as_chat)
             if self._held_out and self._held_out.repeated_by(row):

@@ -19,6 +19,9 @@ HELD_OUT_SHARE = 1 / 3
 _SPLITS = {"train": False} | dict.fromkeys(
     ("heldout", "test", "eval", "dev", "val", "valid", "validation"), True
 )
+_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "no", "0", "0.0"), False
+)
 
 
 @dataclass(frozen=True)
@@ -108,12 +111,16 @@ def read_requests(source: Data) -> list[str]:
 
 
 def _is_held_out(row: Row) -> bool | None:
-    if isinstance(held_out := row.fields.get("held_out"), bool):
-        return held_out
     split = str(row.fields.get("split", "")).strip().lower().replace("-", "").replace("_", "")
     if split and split not in _SPLITS:
         raise ValueError(f"{row.place}: its split is {split!r}, not one of {', '.join(_SPLITS)}.")
-    return _SPLITS.get(split)
+    if not (flag := str(row.fields.get("held_out", "")).strip().lower()):
+        return _SPLITS.get(split)
+    if flag not in _FLAGS:
+        raise ValueError(f"{row.place}: its held_out is {flag!r}, not true or false.")
+    if split and _SPLITS[split] != _FLAGS[flag]:
+        raise ValueError(f"{row.place}: its held_out is {flag}, but its split is {split}.")
+    return _FLAGS[flag]
 
 
 def _prompt(row: Row, side: str, tokenizer: Any) -> list[int]:

@@ -6,13 +6,15 @@ from typing import Any, Literal
 
 from sae_lens import Transcoder
 
-from sae_lens_transcoders.files import staged
+from sae_lens_transcoders.files import PARTIAL, staged
 from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
 from sae_lens_transcoders.formats.loading import read
 from sae_lens_transcoders.formats.locating import Listed, locate
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
 from sae_lens_transcoders.formats.stored import Stored
-from sae_lens_transcoders.models.sites import layer_of
+from sae_lens_transcoders.models.identity import ModelIdentity
+from sae_lens_transcoders.models.sites import layer_of, require_own_decoder
+from sae_lens_transcoders.privacy import public_settings
 
 Format = Literal["sae_lens", "release", "sparsify", "circuit_tracer"]
 _WRITERS = {
@@ -46,7 +48,8 @@ def convert(
     if to not in _WRITERS:
         raise ValueError(f"The formats are {', '.join(_WRITERS)}, not {to!r}.")
     destination = Path(destination).expanduser()
-    if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
+    held = [entry for entry in destination.glob("*") if not entry.name.startswith(PARTIAL)]
+    if destination.is_file() or held:
         raise FileExistsError(f"{destination} exists and is not empty. Name another.")
     is_file = to == "release" and destination.suffix.lower() == ".pt"
     if not is_file and destination.suffix.lower() in (".pt", ".pth", ".safetensors"):
@@ -61,7 +64,7 @@ def convert(
                 _WRITERS[to](stage, transcoders)
     except ValueError as error:
         name = "this transcoder" if isinstance(source, Transcoder) else source
-        raise ValueError(f"Cannot write {name} as {to}: {error}.") from None
+        raise ValueError(f"Cannot write {name} as {to}: {str(error).rstrip('.')}.") from None
     return destination
 
 
@@ -75,7 +78,8 @@ def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
 
 def _read_all(source: str | Path | Transcoder, layer: int | None, k: int | None) -> list[Stored]:
     if isinstance(source, Transcoder):
-        return [Stored.of(source)]
+        stored = Stored.of(source)
+        return [replace(stored, metadata=public_settings(stored.metadata))]
     places = locate(source, layer, several=True)
     if len(places) > 1 and isinstance(places[0], Listed):
         raise ValueError(f"SAELens reads each of {source} into memory whole: pass `layer` for one.")
@@ -87,9 +91,14 @@ def _read_all(source: str | Path | Transcoder, layer: int | None, k: int | None)
 
 
 def _of_model(stored: Stored, model: str | None, to: Format) -> Stored:
+    if to != "sae_lens":  # the only format that keeps what marks it
+        require_own_decoder(stored.metadata)
     if model is None:
         return stored
-    stored = replace(stored, metadata=stored.metadata | {"model_name": model})
+    # A fingerprint stays, and goes on checking the weights under their new name.
+    revision = ModelIdentity.from_metadata(stored.metadata).revision_for(model)
+    named = {"model_name": model, "model_revision": revision}
+    stored = replace(stored, metadata=stored.metadata | named)
     is_mlp_site = FORMAT_KEY in stored.metadata
     if not is_mlp_site or stored.layer is None or to in ("release", "circuit_tracer"):
         return stored

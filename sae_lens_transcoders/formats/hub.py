@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
@@ -18,6 +18,11 @@ FOLDER_FILES = (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS)
 _SET_FILES = (sparsify.RUN_CONFIG, circuit_tracer.CONFIG)
 ALL_LAYERS = ("[0-9]", "[0-9]" * 2, "[0-9]" * 3)
 """Not `*`, which would match across folders too."""
+
+
+def is_in_cache(path: Path) -> bool:
+    """Whether the hub's library owns the file. It replaces its files, and never rewrites them."""
+    return path.resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve())
 
 
 class HubPath(NamedTuple):

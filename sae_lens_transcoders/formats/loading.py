@@ -13,11 +13,12 @@ from torch import Tensor
 
 from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
 from sae_lens_transcoders.formats.catalog import catalog
-from sae_lens_transcoders.formats.hub import HubPath
+from sae_lens_transcoders.formats.hub import HubPath, is_in_cache
 from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate
 from sae_lens_transcoders.formats.stored import Stored, assemble
 from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.models.sites import layer_of
+from sae_lens_transcoders.privacy import public_settings
 
 
 def load_transcoder(
@@ -27,6 +28,7 @@ def load_transcoder(
     *,
     layer: int | None = None,
     k: int | None = None,
+    mmap: bool = False,
 ) -> Transcoder:
     """Load a transcoder, which maps (..., d_in) to (..., d_out) through (..., d_sae) features.
 
@@ -39,19 +41,25 @@ def load_transcoder(
         dtype: By default the saved one for an SAELens folder, and otherwise float32.
         layer: Picks one of several, or names the layer of a file that does not say.
         k: The activation of a release file that does not say: TopK's k, or 0 for ReLU.
+        mmap: Map a local file instead of reading it, as is always done in the hub's cache. That
+            is faster, but writing to the file then kills the process.
     """
     dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
     device = usable_device(device)
     (place,) = locate(source, layer)
-    return _load(place, device, dtype, layer, k)
+    return _load(place, device, dtype, layer, k, mmap)
 
 
 def load_transcoders(
-    source: str | Path, device: str | torch.device = "cpu", *, k: int | None = None
+    source: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    k: int | None = None,
+    mmap: bool = False,
 ) -> list[Transcoder]:
     """All that a source holds, by layer. The arguments are as for `load_transcoder`."""
     device = usable_device(device)
-    return [_load(place, device, k=k) for place in locate(source, several=True)]
+    return [_load(place, device, k=k, mmap=mmap) for place in locate(source, several=True)]
 
 
 def _load(
@@ -60,16 +68,18 @@ def _load(
     dtype: str | None = None,
     layer: int | None = None,
     k: int | None = None,
+    mmap: bool = False,
 ) -> Transcoder:
+    copy = isinstance(place, OnDisk) and not (mmap or is_in_cache(place.path))
     if isinstance(place, OnDisk) and place.format != "sae_lens":
-        return assemble(*read(place, layer, k).for_loading(device, dtype))
+        return assemble(*read(place, layer, k).for_loading(device, dtype, copy))
     with _naming(place):
         if isinstance(place, Listed):
             transcoder = SAE.from_pretrained(*place, device, dtype or "float32")
             if not isinstance(transcoder, Transcoder):
                 raise ValueError(f"it is a {type(transcoder).__name__}, which is not a transcoder")
         else:
-            transcoder = sae_lens_folder.load(place.path, device, dtype)
+            transcoder = sae_lens_folder.load(place.path, device, dtype, copy)
         _require_as_asked(layer_of(transcoder), layer, getattr(transcoder.cfg, "k", 0), k)
     return transcoder
 
@@ -91,7 +101,8 @@ def read(place: Place, layer: int | None = None, k: int | None = None) -> Stored
             case _:
                 stored = sae_lens_folder.read(place.path)
         _require_as_asked(stored.layer, layer, stored.k, k)
-    return stored if entry is None else replace(stored, metadata=stored.metadata | entry.metadata)
+    listed = {} if entry is None else entry.metadata
+    return replace(stored, metadata=public_settings(stored.metadata) | listed)
 
 
 def load_from_hub(
@@ -105,8 +116,9 @@ def load_from_hub(
     overrides = {"device": device, **(cfg_overrides or {})}
     key = overrides.get("release"), folder_name
     entry = next((entry for entry in catalog() if (entry.release, entry.path) == key), None)
-    stored = read(OnDisk(HubPath(repo_id, folder_name).download(force=force_download), entry))
-    placing = overrides.pop("device") or "cpu", overrides.pop("dtype", None)
+    path = HubPath(repo_id, folder_name).download(force=force_download)
+    stored = read(OnDisk(path, entry))
+    placing = overrides.pop("device") or "cpu", overrides.pop("dtype", None), not is_in_cache(path)
     return *replace(stored, metadata=stored.metadata | overrides).for_loading(*placing), None
 
 

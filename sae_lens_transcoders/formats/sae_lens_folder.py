@@ -18,6 +18,7 @@ from sae_lens_transcoders.formats.stored import (
     assemble,
     compact,
     map_safetensors,
+    placed,
     require_k,
 )
 from sae_lens_transcoders.models.architectures import site_id
@@ -25,12 +26,14 @@ from sae_lens_transcoders.models.architectures import site_id
 _HOOK_KEYS = "hook_name", "hook_name_out"
 
 
-def load(folder: Path, device: str = "cpu", dtype: str | None = None) -> Transcoder:
+def load(folder: Path, device: str, dtype: str | None, copy: bool) -> Transcoder:
     """As `SAE.load_from_disk` does, which alone knows every architecture that may be in it."""
-    return _load(folder, device, dtype)[0]
+    return _load(folder, device, dtype, copy)[0]
 
 
-def _load(folder: Path, device: str, dtype: str | None) -> tuple[Transcoder, dict[str, Tensor]]:
+def _load(
+    folder: Path, device: str, dtype: str | None, copy: bool
+) -> tuple[Transcoder, dict[str, Tensor]]:
     """Also gives the file's own tensors."""
     config = read_config(folder / SAE_CFG_FILENAME) | {"device": device}
     if not str(architecture := config.get("architecture")).endswith("transcoder"):
@@ -46,14 +49,14 @@ def _load(folder: Path, device: str, dtype: str | None) -> tuple[Transcoder, dic
             require_k(config.get("k", TopKTranscoderConfig.k), config["d_sae"])
         if not all(isinstance(config["metadata"].get(key), str | None) for key in _HOOK_KEYS):
             raise ValueError("its hook names are not text")
-        return assemble(config, dict(weights)), weights
+        return assemble(config, placed(weights, {"dtype": "float32"} | config, copy)), weights
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None
 
 
 def read(folder: Path) -> Stored:
     """The tensors keep the file's dtypes, which need not be the config's."""
-    return Stored.of(*_load(folder, "meta", None))
+    return Stored.of(*_load(folder, "meta", None, copy=False))
 
 
 def write(folder: Path, transcoders: Sequence[Stored]) -> None:

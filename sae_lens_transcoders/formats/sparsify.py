@@ -3,9 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from sae_lens_transcoders.config_files import read_config
@@ -24,25 +26,38 @@ _THEIR_NAMES = {"W_enc": "encoder.weight", "b_enc": "encoder.bias"}
 
 def read(folder: Path, layer: int | None) -> Stored:
     config, folder = read_config(folder / CONFIG), folder.absolute()
-    _require_transcoder(config)
+    # A run with several seeds has one more level.
+    home = folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
+    run = read_config(file) if (file := home.parent / RUN_CONFIG).exists() else {}
+    _require_transcoder(config, run)
     tensors, noted = map_safetensors(folder / WEIGHTS)
     our_names = {theirs: ours for ours, theirs in _THEIR_NAMES.items()}
     tensors = {our_names.get(name, name): tensor for name, tensor in tensors.items()}
     if bool(config.get("skip_connection")) != ("W_skip" in tensors) or "threshold" in tensors:
         raise ValueError(f"its {CONFIG} does not fit its tensors, {', '.join(tensors)}")
-    # A run with several seeds has one more level.
-    home = folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
-    run = read_config(file) if (file := home.parent / RUN_CONFIG).exists() else {}
     facts = {"model_name": run.get("model"), "dataset_path": run.get("dataset")}
     facts |= {"context_size": run.get("ctx_len"), "prepend_bos": False if run else None}
     facts = {key: value for key, value in facts.items() if value is not None} | noted
     layer, site = _site(home.name, layer)
-    return Stored(tensors, site_metadata(layer, **site | facts), config["k"])
+    stored = Stored(tensors, site_metadata(layer, **site | facts), config["k"])
+    return stored if "transcode" in config else _with_input_bias_folded(stored)
 
 
-def _require_transcoder(config: dict[str, Any]) -> None:
-    if not config.get("transcode"):
-        raise ValueError(f"its {CONFIG} does not say `transcode`, so it is an autoencoder")
+def _with_input_bias_folded(stored: Stored) -> Stored:
+    """Until `transcode` joined its config, sparsify's encoder read x - b_dec. The skip read x."""
+    W_enc, b_enc, b_dec = (stored.tensors[name] for name in ("W_enc", "b_enc", "b_dec"))
+    shift = torch.cat([rows.double() @ b_dec.double() for rows in W_enc.split(1024)])
+    folded = (b_enc - shift).to(torch.promote_types(b_enc.dtype, torch.float32))
+    return replace(stored, tensors=stored.tensors | {"b_enc": folded})
+
+
+def _require_transcoder(config: dict[str, Any], run: dict[str, Any]) -> None:
+    # Old files say it in the run's config. Without that, a skip tells: no autoencoder needs one.
+    if not config.get("transcode", run.get("transcode", config.get("skip_connection"))):
+        raise ValueError(
+            f"neither its {CONFIG} nor its run's {RUN_CONFIG} says `transcode`, so it is an "
+            "autoencoder"
+        )
     if config.get("activation", "topk") != "topk" or config.get("signed"):
         rule = "signed" if config.get("signed") else config["activation"]
         raise ValueError(f"its activation is {rule}, for which SAELens has no transcoder")

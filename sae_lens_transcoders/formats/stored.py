@@ -12,13 +12,13 @@ from sae_lens.registry import SAE_CLASS_REGISTRY
 from sae_lens.util import str_to_dtype
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoConfig
 
 from sae_lens_transcoders import autoload
 from sae_lens_transcoders.files import refuse_lfs_pointer, require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
 from sae_lens_transcoders.models.architectures import names_mlp_site
-from sae_lens_transcoders.models.loading import hub_name
+from sae_lens_transcoders.models.identity import IDENTITY_KEYS
+from sae_lens_transcoders.models.loading import hub_name, load_config
 from sae_lens_transcoders.models.parts import writes_raw_output
 from sae_lens_transcoders.models.sites import layer_in
 from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder, unusual_settings
@@ -28,8 +28,7 @@ MAX_TENSORS = 16
 NOTE = "sae_lens_transcoders"
 """Where another's format has room, the key of our note on what it has no place for."""
 _NOTED = {
-    "model_name": str,
-    "model_type": str,
+    **dict.fromkeys(IDENTITY_KEYS, str),
     "dataset_path": str,
     "context_size": int,
     "prepend_bos": bool,
@@ -107,18 +106,17 @@ class Stored:
         )
 
     def for_loading(
-        self, device: str, dtype: str | None
+        self, device: str, dtype: str | None, copy: bool
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """What SAELens's loaders return. On a CPU at the file's dtype, our classes copy nothing."""
+        """What SAELens's loaders return. Unless `copy`, weights may stay the file's own pages."""
         config = self.config() | {"device": device, "dtype": dtype or self.dtype}
-        like = device, str_to_dtype(config["dtype"])
-        weights = {name: tensor.to(*like) for name, tensor in self.tensors.items()}
+        tensors = dict(self.tensors)
         if config["architecture"] in ("transcoder", "topk_transcoder"):
             config["architecture"] = f"sparse_{config['architecture']}"
         elif not self.signed:
-            return config, weights | {"W_enc": weights["W_enc"].T}
-        weights["W_enc_rows"] = weights.pop("W_enc").contiguous()
-        return config, weights
+            return config, placed(tensors | {"W_enc": tensors["W_enc"].T}, config, copy)
+        tensors["W_enc_rows"] = tensors.pop("W_enc")
+        return config, placed(tensors, config, copy)
 
     def note(self) -> str:
         noted = {key: self.metadata[key] for key in _NOTED if self.metadata.get(key) is not None}
@@ -128,7 +126,7 @@ class Stored:
         if not (name := self.metadata.get("model_name")):
             raise ValueError("its site depends on the model, which it does not name; pass `model`")
         try:
-            return AutoConfig.from_pretrained(hub_name(name))
+            return load_config(hub_name(name), revision=self.metadata.get("model_revision"))
         except OSError:
             raise ValueError(
                 f"its site depends on the model, and the config of {name} cannot be read"
@@ -191,6 +189,15 @@ def compact(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
     return {
         name: tensor if is_compact(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def placed(tensors: dict[str, Tensor], config: dict[str, Any], copy: bool) -> dict[str, Tensor]:
+    """On the config's device and at its dtype, with at most one copy of each."""
+    like = config["device"], str_to_dtype(config["dtype"])
+    return {
+        name: tensor.to(*like, copy=copy, memory_format=torch.contiguous_format).contiguous()
         for name, tensor in tensors.items()
     }
 

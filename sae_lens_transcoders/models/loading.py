@@ -1,5 +1,7 @@
 """Load a language model text-only and with its weights as they were trained."""
 
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,16 +16,19 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerFast,
 )
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from sae_lens_transcoders.models import precision
 from sae_lens_transcoders.models.architectures import names_in
-from sae_lens_transcoders.models.parts import Model, name_of
-from sae_lens_transcoders.models.running import device_of
+from sae_lens_transcoders.models.parts import Model, device_of, name_of
 
 ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
 WEIGHT_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+_IMAGE_WEIGHT = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 
 
 def load_model(
@@ -45,7 +50,7 @@ def load_model(
             Hugging Face model.
         compute_in_float32: Keep 16-bit matrices, but widen each as it is used. By default, for a
             bf16 model on a CPU without bf16 instructions. Not for a HookedTransformer.
-        **from_pretrained_kwargs: Passed to Hugging Face's `from_pretrained`.
+        **from_pretrained_kwargs: Passed to Hugging Face's `from_pretrained`, such as `revision`.
     """
     if model_class_name not in ModelClass.__args__:  # type: ignore[attr-defined]
         raise ValueError(f"model_class_name must be a {ModelClass}, not {model_class_name!r}.")
@@ -54,7 +59,8 @@ def load_model(
     name = hub_name(name)
     dtype = dtype if dtype == "auto" else str_to_dtype(dtype)
     device = None if from_pretrained_kwargs.get("device_map") else usable_device(device)
-    model = _load_text_model(name, dtype=dtype, **from_pretrained_kwargs)
+    options = pinned(name, from_pretrained_kwargs)
+    model = _load_text_model(name, dtype=dtype, **options)
     if device is not None:
         model.to(device)
     if compute_in_float32 is None:
@@ -62,7 +68,7 @@ def load_model(
         compute_in_float32 = is_slow and device == "cpu"
     loaded: Model = model
     if model_class_name != "AutoModelForCausalLM":
-        tokenizer = load_tokenizer(name, **from_pretrained_kwargs)
+        tokenizer = _ready_for_lens(load_tokenizer(name, **options))
         if model_class_name == "HookedTransformer":
             return _as_hooked_transformer(lens_class, name, model, tokenizer)
         # Given a text model, TransformerLens looks for no image processor, and so does not try to
@@ -84,19 +90,24 @@ def load_model(
 
 
 def load_to_measure(
-    name: str, device: str | None, dtype: str | None, model_class_name: ModelClass, exact: bool
+    name: str,
+    revision: str | None,
+    device: str | None,
+    dtype: str | None,
+    model_class_name: ModelClass,
+    exact: bool,
 ) -> Model:
     """Computing in float32, however large the model is, on a CPU or if it must be `exact`."""
     device = usable_device(device)
+    load = partial(load_model, name, device, model_class_name=model_class_name, revision=revision)
     if dtype is not None:
-        return load_model(name, device, dtype, model_class_name)
+        return load(dtype=dtype)
     if working_dtype(device) != "float32":
-        return load_model(name, device, "auto", model_class_name, compute_in_float32=exact)
+        return load(dtype="auto", compute_in_float32=exact)
     with torch.device("meta"):
-        size = AutoModel.from_config(AutoConfig.from_pretrained(name)).num_parameters()
+        size = AutoModel.from_config(load_config(name, revision=revision)).num_parameters()
     dtype = "float32" if 4 * size < psutil.virtual_memory().total / 2 else "auto"
-    model = load_model(name, device, dtype, model_class_name, compute_in_float32=True)
-    return precision.use_fast_products(model)
+    return precision.use_fast_products(load(dtype=dtype, compute_in_float32=True))
 
 
 def hub_name(name: str) -> str:
@@ -127,6 +138,26 @@ def hub_options(from_pretrained_kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in from_pretrained_kwargs.items() if key in shared}
 
 
+def pinned(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The loading options with a commit as their `revision`, so that all files come from one."""
+    if Path(name).exists():
+        return {key: value for key, value in options.items() if key != "revision"}
+    commit = extract_commit_hash(cached_file(name, "config.json", **hub_options(options)), None)
+    return options | {"revision": commit or options.get("revision")}
+
+
+def load_config(name: str, **from_pretrained_kwargs: Any) -> PreTrainedConfig:
+    options = hub_options(from_pretrained_kwargs)
+    config = AutoConfig.from_pretrained(name, **options)
+    if names_in(config.model_type).wraps_text_model:
+        # Mistral-Small's file does not say, and `Mistral3Config` would then tie its embeddings.
+        stated = PreTrainedConfig.get_config_dict(name, **options)[0].get("tie_word_embeddings")
+        config.tie_word_embeddings = (
+            config.text_config.tie_word_embeddings if stated is None else stated
+        )
+    return config
+
+
 def load_tokenizer(name: str, **from_pretrained_kwargs: Any) -> Any:
     return AutoTokenizer.from_pretrained(name, **hub_options(from_pretrained_kwargs))
 
@@ -136,31 +167,58 @@ def tokenizer_of(model: Model) -> Any:
         return tokenizer
     if not name_of(model):
         raise ValueError("The model has no tokenizer and no name to find one by: set `.tokenizer`.")
-    return load_tokenizer(name_of(model))
+    return load_tokenizer(name_of(model), **getattr(model, "hub_options", {}))
 
 
 def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
-    model: Any
-    model_type = AutoConfig.from_pretrained(name, **hub_options(kwargs)).model_type
-    if names_in(model_type).wraps_text_model:
-        whole: Any = AutoModelForImageTextToText.from_pretrained(name, **kwargs)
+    config = kwargs.get("config") or load_config(name, **kwargs)
+    if names_in(config.model_type).wraps_text_model:
+        # As a keyword, unless there is a config, so that other keywords can still amend it.
+        tying = {} if "config" in kwargs else {"tie_word_embeddings": config.tie_word_embeddings}
+        whole = _load_weights(AutoModelForImageTextToText, name, tying | kwargs)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(whole.config.text_config)
         model.model, model.lm_head = whole.model.language_model, whole.lm_head
         model.generation_config = whole.generation_config
     else:
-        model = AutoModelForCausalLM.from_pretrained(name, **kwargs)
+        model = _load_weights(AutoModelForCausalLM, name, kwargs)
     model.config.architectures = [type(model).__name__]
     model.name_or_path = model.config.name_or_path = name
+    model.hub_options = hub_options(kwargs)
     return model.eval()
+
+
+def _load_weights(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
+    """Hugging Face fills what is missing with noise, and TransformerLens silences its report."""
+    reporting = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, report = auto_class.from_pretrained(name, **options | reporting)
+    absent = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if needed := sorted(key for key in absent if not _IMAGE_WEIGHT.search(key)):
+        raise ValueError(
+            f"{len(needed)} weights of {name} are missing from its files or have another shape "
+            f"there, such as {needed[0]}. They would be random."
+        )
+    return model
+
+
+def _ready_for_lens(tokenizer: Any) -> Any:
+    """Unless it already adds BOS, TransformerLens loads it again, by its name and nothing else."""
+    if isinstance(tokenizer, PreTrainedTokenizerFast) and tokenizer.bos_token is not None:
+        tokenizer.add_bos_token = True  # type: ignore[misc]
+    tokenizer.init_kwargs |= {"add_bos_token": True, "name_or_path": tokenizer.name_or_path}
+    return tokenizer
 
 
 def _as_hooked_transformer(lens_class: Any, name: str, model: Any, tokenizer: Any) -> Model:
     """`from_pretrained_no_processing` in its parts, because whole it refuses a local folder."""
     from transformer_lens import loading_from_pretrained as loading
 
-    cfg = loading.get_pretrained_model_config(name, device=str(model.device), dtype=model.dtype)
+    # It takes no token, and needs none for a config that is in the cache by now.
+    options = {key: value for key, value in model.hub_options.items() if key != "token"}
+    options |= {"local_files_only": True, "device": str(model.device), "dtype": model.dtype}
+    cfg = loading.get_pretrained_model_config(name, **options)
     weights = loading.get_pretrained_state_dict(name, cfg, model, dtype=model.dtype)
     lens_model = lens_class(cfg, tokenizer)
     lens_model.load_and_process_state_dict(weights, **dict.fromkeys(WEIGHT_PROCESSING, False))
+    lens_model.hub_options = model.hub_options
     return lens_model

@@ -5,9 +5,9 @@ import logging
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from sae_lens_transcoders.models.loading import hub_options, load_model
+from sae_lens_transcoders.models.loading import load_config, load_model
 from sae_lens_transcoders.models.parts import Model
 
 
@@ -22,7 +22,7 @@ def cut_config(config: PreTrainedConfig, n_layers: int) -> PreTrainedConfig:
 
 def load_lower_layers(name: str, n_layers: int, device: str, **options: Any) -> Model:
     """The plain model's first layers. The others are never read, and it gives no logits."""
-    config = cut_config(AutoConfig.from_pretrained(name, **hub_options(options)), n_layers)
+    config = cut_config(load_config(name, **options), n_layers)
     log = logging.getLogger("transformers.modeling_utils")
     log.addFilter(_is_not_just_unused_weights)
     try:

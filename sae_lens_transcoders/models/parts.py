@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+import transformers
 from sae_lens.load_model import HookedProxyLM
 from torch import nn
 from transformer_lens.model_bridge import TransformerBridge
@@ -58,6 +60,14 @@ def readout_of(model: Model) -> tuple[nn.Module, nn.Module]:
     return plain.get_submodule(norm), plain.get_submodule("lm_head")
 
 
+def device_of(module: nn.Module) -> torch.device:
+    """Where its first weights compute. Those that `device_map` offloads are on the meta device."""
+    if not (weight := next(module.parameters())).is_meta:
+        return weight.device
+    hooks: list[Any] = [getattr(part, "_hf_hook", None) for part in module.modules()]
+    return next(torch.device(h.execution_device) for h in hooks if getattr(h, "offload", False))
+
+
 def name_of(model: Model) -> str:
     config = config_of(model)
     return model.cfg.model_name if config is None else config.name_or_path or ""
@@ -66,6 +76,21 @@ def name_of(model: Model) -> str:
 def model_type_of(model: Model) -> str | None:
     config = config_of(model)
     return None if config is None else config.get_text_config().model_type
+
+
+def family_of(model: Model) -> str | None:
+    """`model_type_of`, for a HookedTransformer too."""
+    return model_type_of(model) or family_of_class(model.cfg.original_architecture)
+
+
+def family_of_class(class_name: str | None) -> str | None:
+    config_class = getattr(getattr(transformers, class_name or "", None), "config_class", None)
+    return config_class and config_class().get_text_config().model_type
+
+
+def revision_of(model: Model) -> str | None:
+    """The commit that `load_model` took from the hub."""
+    return getattr(underlying_model(model) or model, "hub_options", {}).get("revision")
 
 
 def architecture_of(config: PreTrainedConfig) -> Architecture:

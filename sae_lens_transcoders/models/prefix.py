@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from sae_lens_transcoders.models.parts import blocks_of
-from sae_lens_transcoders.models.running import device_of
+from sae_lens_transcoders.models.parts import blocks_of, device_of
 from sae_lens_transcoders.models.sites import Site, write_site
 
 ROW_TOKEN_BUDGET = 2**17

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from sae_lens_transcoders.models.parts import Model, config_of, hugging_face_model
+from sae_lens_transcoders.models.parts import Model, config_of, device_of, hugging_face_model
 from sae_lens_transcoders.models.sites import Site
 
 Hook = tuple[str, Callable[..., Tensor | None]]
@@ -50,14 +50,6 @@ def without_dropout(model: Model) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-
-
-def device_of(module: nn.Module) -> torch.device:
-    """Where its first weights compute. Those that `device_map` offloads are on the meta device."""
-    if not (weight := next(module.parameters())).is_meta:
-        return weight.device
-    hooks: list[Any] = [getattr(part, "_hf_hook", None) for part in module.modules()]
-    return next(torch.device(h.execution_device) for h in hooks if getattr(h, "offload", False))
 
 
 def max_positions(model: Model) -> int:

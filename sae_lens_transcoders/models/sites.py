@@ -4,13 +4,13 @@ At an MLP's site, x is the exact input of the MLP module, the norm's gain includ
 output, before any residual multiplier.
 """
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from sae_lens import Transcoder
+from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 from sae_lens.util import extract_layer_from_tlens_hook_name
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -25,6 +25,7 @@ from sae_lens_transcoders.models.architectures import (
     names_mlp_site,
     residual_write_hook,
 )
+from sae_lens_transcoders.models.identity import ALLOWING_CALL, ModelIdentity
 from sae_lens_transcoders.models.parts import (
     Model,
     adds_raw_output,
@@ -134,20 +135,31 @@ def site_of(model: Model, transcoder: Transcoder) -> Site:
                 f"but {name_of(model)} has width {site.d_model}."
             )
     except ValueError as error:
-        call = f'sae_lens_transcoders.load_model("{metadata.model_name or name_of(model)}")'
+        call = ModelIdentity.from_metadata(metadata).loading_call
         raise ValueError(f"{error} Load the transcoder's own model with {call}.") from None
-    warn_of_other_family(transcoder, name_of(model), model_type_of(model))
+    require_own_model(model, transcoder)
     return site
 
 
-def warn_of_other_family(transcoder: Transcoder, model_name: str, model_type: str | None) -> None:
-    metadata = transcoder.cfg.metadata
-    if metadata.model_type and model_type not in (None, metadata.model_type):
-        warnings.warn(
-            f"This transcoder is for {metadata.model_name}, a {metadata.model_type} model, "
-            f"but {model_name} is a {model_type} model.",
-            stacklevel=1,
+def require_own_model(model: Model, transcoder: Transcoder, remedy: str = ALLOWING_CALL) -> None:
+    own = ModelIdentity.from_metadata(transcoder.cfg.metadata)
+    own.require(model, (layer_of(transcoder) or 0) + 1, "The transcoder", remedy)
+
+
+def require_own_decoder(metadata: Any) -> None:
+    """SAELens lists a cross-layer transcoder by layer, with each feature's decoders added up."""
+    if (own := metadata.get("neuronpedia_id")) and own in _summed_ids():
+        raise ValueError(
+            "This is one layer of a cross-layer transcoder whose decoders SAELens has summed, so "
+            "its output stands for no one MLP. Only `read_features` and `profile_features` take it."
         )
+
+
+def _summed_ids() -> list[str | None]:
+    """Of all that tells such a release apart, only its Neuronpedia ids reach the metadata."""
+    releases = get_pretrained_saes_directory().values()
+    summed = (one for one in releases if one.conversion_func == "mntss_clt_layer_transcoder")
+    return [name for one in summed for name in one.neuronpedia_id.values()]
 
 
 def _residual_scale(model: Model) -> float:

@@ -29,6 +29,7 @@ class Ranks:
 
     def __init__(self, host: Any = None, device: str = "cpu") -> None:
         self.host, self._device = host, device
+        self._common_error: Exception | None = None
         self.rank: int = 0 if host is None else host.rank()
         self.size: int = 1 if host is None else host.size()
 
@@ -92,18 +93,30 @@ class Ranks:
             self._call(dist.all_gather_object, values, value)
         return values
 
-    def from_first(self, function: Callable[[], T]) -> T:
-        """What `function` returns on the first rank, or the refusal that it raises there."""
+    def on_all(self, function: Callable[[], T]) -> T:
+        """What `function` returns here. If it raises on any rank, all raise, and stay in step."""
         if self.size == 1:
             return function()
-        outcome: Any = None
+        result: Any = None
+        error: Exception | None = None
         try:
-            outcome = function() if self.is_first else None
-        except (OSError, ValueError) as error:
-            outcome = error
-        if isinstance(outcome := self.everyones(outcome)[0], Exception):
-            raise outcome
-        return outcome
+            result = function()
+        except Exception as own:
+            error = own
+        errors = self.everyones(error and _picklable(error))
+        if error := error or next(filter(None, errors), None):
+            self._common_error = error
+            raise error
+        return result
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """What `function` returns on the first rank. If it raises there, all raise."""
+        result: Any = self.on_all(function if self.is_first else lambda: None)
+        return self.everyones(result)[0]
+
+    def all_raised(self, error: Exception) -> bool:
+        """Whether every rank is handling this error, so that they can still exchange."""
+        return self.size == 1 or self._common_error in (error, error.__cause__ or error)
 
     def _travelling(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_cpu else tensor.to(self._device)
@@ -123,6 +136,12 @@ ALONE = Ranks()
 def rows_each(n_rows: int, n_ranks: int) -> int:
     """The last ranks may have fewer."""
     return -(-n_rows // n_ranks)
+
+
+def _picklable(error: Exception) -> Exception:
+    """As one of the built-in kinds that callers tell apart."""
+    kinds = (FileExistsError, ValueError)
+    return next((kind for kind in kinds if isinstance(error, kind)), OSError)(str(error))
 
 
 class _Summed(torch.autograd.Function):

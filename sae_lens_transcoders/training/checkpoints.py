@@ -1,7 +1,7 @@
 """The state of a run on disk: a tree of plain values in JSON, whose tensors are in safetensors.
 
-One process writes format 1. Several write format 2, which has the tensors that they share out in a
-folder of their own. Any number of ranks reads either.
+The tensors that several ranks share out are in a folder of their own, and any number of ranks reads
+them. Versions 1 (one process) and 2 (several) differ from 3 in lacking some of its keys.
 """
 
 import json
@@ -11,20 +11,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sae_lens import Transcoder
+from sae_lens.constants import SAE_CFG_FILENAME
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from sae_lens_transcoders.files import PARTIAL, free_name, require_known_version, staged
+from sae_lens_transcoders.config_files import read_config
+from sae_lens_transcoders.files import PARTIAL, require_known_version, staged
+from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.ops.ranks import Ranks, Rows
 from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.plan import Plan, as_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
 SHARDS = "shards"
 
@@ -57,7 +61,6 @@ def identity(plan: Plan) -> dict[str, Any]:
     sae = plan.configs[plan.layers[0]]
     settings = {
         "architecture": sae.architecture(),
-        "model_name": Path(plan.model_name).name,
         "layers": plan.layers,
         "shares": plan.shares,
         "fine_tuned_weights": [_checksum(start) for start in plan.starts.values()],
@@ -73,6 +76,7 @@ def recipe(plan: Plan) -> dict[str, Any]:
     return as_json(
         {name: getattr(plan.cfg, name) for name in _RUN_RECIPE}
         | {name: sae.get(name) for name in _TRANSCODER_RECIPE}
+        | {"revision": plan.cfg.model_from_pretrained_kwargs.get("revision")}
     )
 
 
@@ -80,6 +84,7 @@ def require_one_run(plan: Plan) -> None:
     """Ranks with different settings would wait for each other in vain, or mix two runs."""
     ours = identity(plan) | recipe(plan) | {"dtype": plan.configs[plan.layers[0]].dtype}
     ours |= {name: str(getattr(plan.cfg, name)).partition(":")[0] for name in DEVICE_SETTINGS}
+    ours["model"] = Path(str(plan.model.name)).name, plan.model.revision
     ours["the model's dtype"] = str(plan.loading_options["dtype"])
     for rank, theirs in enumerate(plan.ranks.everyones(ours)):
         if changed := [name for name in ours if ours[name] != theirs[name]]:
@@ -93,14 +98,15 @@ def _checksum(start: Transcoder | None) -> int | None:
 
 
 @contextmanager
-def new_checkpoint(wanted: Path, ranks: Ranks) -> Iterator[tuple[Path, Path]]:
-    """A name not yet taken, and a folder for all ranks to write in, which then gets that name."""
-    path = ranks.from_first(lambda: free_name(wanted))
+def new_checkpoint(path: Path, ranks: Ranks) -> Iterator[Path]:
+    """A folder for all ranks to write in, which then becomes `path`, unless that is taken."""
+    if ranks.from_first(path.exists):
+        raise FileExistsError(f"{path} exists.")
     with ExitStack() as staging:
         stage = ranks.from_first(lambda: staging.enter_context(staged(path)).absolute())
         if not all(ranks.everyones(stage.is_dir())):
             raise OSError("checkpoint_path must be on a file system that all ranks share")
-        yield path, stage
+        yield stage
         # The others wait, or their exit could get the first rank killed before it is done.
         ranks.from_first(staging.close)
 
@@ -117,12 +123,11 @@ def write_state(folder: Path, state: dict[str, Any], ranks: Ranks) -> None:
         tensors[name] = (value.part if isinstance(value, Rows) else value).contiguous()
         return {"__tensor__": name}
 
-    text = json.dumps({"format_version": 1 if ranks.size == 1 else 2, **state}, default=set_aside)
+    text = json.dumps({"format_version": FORMAT_VERSION, **state}, default=set_aside)
     for name, rows in sharded.items():
         _shard_files().write_rows(folder / SHARDS, name, rows, ranks)
-    if ranks.is_first:
-        (folder / STATE).write_text(text)
-        save_file(tensors, folder / TENSORS)
+    ranks.from_first(lambda: (folder / STATE).write_text(text))
+    ranks.from_first(lambda: save_file(tensors, folder / TENSORS))
 
 
 def read_state(folder: Path, ranks: Ranks) -> dict[str, Any]:
@@ -143,7 +148,14 @@ def _shard_files() -> Any:
     return import_module("sae_lens_transcoders.training.shard_files")
 
 
-def find_checkpoint(plan: Plan) -> Path | None:
+class Checkpoint(NamedTuple):
+    folder: Path
+    model: ModelIdentity
+    """Its fingerprint is that of the run's last layer."""
+    wandb_id: str | None
+
+
+def find_checkpoint(plan: Plan) -> Checkpoint | None:
     """The path to resume from if it is a checkpoint, or else the latest below it of this run."""
     if (path := plan.resume_path) is None:
         return None
@@ -151,23 +163,41 @@ def find_checkpoint(plan: Plan) -> Path | None:
     if not files:
         raise ValueError(f"There is no checkpoint of a transcoder run in {path}.")
     ours = identity(plan) | ({} if (path / STATE).exists() else recipe(plan))
-    complaints = []
+    complaints, fitting = [], []
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
         state = _read_json(file.parent)
         with naming_damage(file.parent):
-            theirs = state["identity"] | state["recipe"]
-            n_steps = state["trainers"][str(theirs["layers"][0])]["n_steps"]
-        changed = [
-            f"{k} was {theirs.get(k)}, now {v}" for k, v in ours.items() if v != theirs.get(k)
-        ]
-        if n_steps > plan.n_steps:
-            changed.append(f"it has done {n_steps} steps, and this run is to have {plan.n_steps}")
-        if not changed:
-            return file.parent.absolute()  # other ranks may have another working folder
-        complaints.append(f"{file.parent} is of another run: {'; '.join(changed)}.")
+            if changed := _changes(state, ours, plan):
+                complaints.append(f"{file.parent} is of another run: {'; '.join(changed)}.")
+                continue
+            # Other ranks may have another working folder.
+            found = Checkpoint(file.parent.absolute(), _model_of(file, plan), state.get("wandb_id"))
+        if found.model.name == plan.model.name:
+            return found
+        fitting.append(found)
+    if fitting:  # the model may have moved, which its fingerprint will tell
+        return fitting[0]
     raise ValueError(
         f"{complaints[0]} To change length or learning rate, name a checkpoint itself."
     )
+
+
+def _changes(state: dict[str, Any], ours: dict[str, Any], plan: Plan) -> list[str]:
+    theirs = state["identity"] | state["recipe"]
+    if not plan.cfg.sae.allow_other_model:  # versions 1 and 2 have this for a fingerprint
+        ours = ours | {"model_name": Path(str(plan.model.name)).name}
+    changed = [f"{k} was {theirs[k]}, now {v}" for k, v in ours.items() if v != theirs.get(k, v)]
+    n_steps = max(trainer["n_steps"] for trainer in state["trainers"].values())
+    if n_steps > plan.n_steps:
+        changed.append(f"it has done {n_steps} steps, and this run is to have {plan.n_steps}")
+    return changed
+
+
+def _model_of(state_file: Path, plan: Plan) -> ModelIdentity:
+    folder = state_file.parent
+    if not (folder / SAE_CFG_FILENAME).exists():
+        folder /= site_id(plan.layers[-1])
+    return ModelIdentity.from_metadata(read_config(folder / SAE_CFG_FILENAME)["metadata"])
 
 
 def discard(checkpoint: Path) -> None:

@@ -13,7 +13,6 @@ from sae_lens_transcoders.transcoder import activation_of
 
 DEFAULT_K = 100
 DEFAULT_FEATURES_PER_CHANNEL = 16
-_COMMAND_LINE_D_IN = 512  # what SAELens's command line passes when it is given none
 
 
 def completed(
@@ -22,7 +21,7 @@ def completed(
     """`cfg.sae` with the true widths and the defaults filled in."""
     sae = cfg.sae
     require(
-        sae.d_in in (0, _COMMAND_LINE_D_IN, d_model),
+        sae.d_in in (0, d_model),
         f"d_in is {sae.d_in}, but the model has width {d_model}; leave it out",
     )
     defaults = {
@@ -59,6 +58,12 @@ def _inherited(sae: Any, d_model: int, start: Transcoder) -> dict[str, Any]:
         start.cfg.d_in == start.cfg.d_out == d_model,
         f"The transcoder to fine-tune has width {start.cfg.d_in}, and the model {d_model}",
     )
+    require(
+        sae.d_sae in (0, start.cfg.d_sae),
+        f"d_sae is {sae.d_sae}, but the transcoder to fine-tune has {start.cfg.d_sae} features; "
+        "leave it out",
+    )
+    require(sae.init == "data", "init has no part in fine-tuning; leave it out")
     trained_with = metadata.training_architecture_details or {}
     has_skip = isinstance(start, sae_lens.SkipTranscoder)
     require(not has_skip or sae.skip_connection is not False, "Fine-tuning cannot drop W_skip")

@@ -1,6 +1,6 @@
 """The settings of a transcoder run. SAELens's command line makes a flag of each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sae_lens import TrainingSAEConfig
@@ -9,6 +9,9 @@ from simple_parsing import field as flag
 from simple_parsing import list_field
 
 from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR
+
+_ZERO_ON_THE_COMMAND_LINE = {"custom_args": {"default": 0}}
+"""Outranks the widths of 512 and 1,024 that SAELens's command line gives every architecture."""
 
 
 @dataclass(kw_only=True)
@@ -29,24 +32,26 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
             On, except in fine-tuning, where it would give their numbers new meanings.
         outlier_factor: Leave out tokens whose residual stream or MLP output is this many times the
             median in norm (attention sinks). `inf` keeps them.
+        allow_other_model: Fine-tune or resume on a model other than the transcoder's own.
         domain_dataset_path: Domain text or conversations to mix into dataset_path.
         domain_fraction: The domain's share of the tokens that are trained on; by default 0.01.
         sources: More corpora, each as JSON with `path`, `weight` (its share of the tokens) and
             optionally `name`, `subset` and `split`. dataset_path takes what is left; without it,
             the weights are relative.
         eval_dataset_paths: Held-out data to evaluate on. Domain rows that repeat it are left out.
-        exclude_prompts_paths: Probe prompts or pairs. Domain rows that repeat them are left out.
+        exclude_prompts_paths: Probe prompts or pairs. All rows that repeat them are left out.
         checkpoint_every_minutes: Keep one recent checkpoint, renewed this often; 0 for none.
     """
 
-    d_in: int = 0
-    d_sae: int = 0
+    d_in: int = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
+    d_sae: int = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
     layers: list[int] = list_field()
     skip_connection: bool | None = None
     init: Literal["data", "biases", "none"] = "data"
     calibration_tokens: int = 16_384
     revive_dead_features: bool | None = None
     outlier_factor: float = OUTLIER_FACTOR
+    allow_other_model: bool = False
 
     domain_dataset_path: str | None = None
     domain_fraction: float | None = None

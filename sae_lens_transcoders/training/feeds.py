@@ -12,6 +12,7 @@ from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
+from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.training.model_pass import Tokens
 
 
@@ -54,13 +55,15 @@ class CorpusFeed(Feed):
         layout: Layout,
         held_out: HeldOutPrompts | None,
         run: Callable[[list[tuple[Context, Tensor]]], list[Tokens]],
+        ranks: Ranks = ALONE,
     ) -> None:
         super().__init__()
+        self._ranks = ranks
         self._source, self._layout, self._held_out, self._run = source, layout, held_out, run
         self._stream = ContextStream(source, layout, held_out)
 
     def read(self, n_tokens: int) -> list[Tokens]:
-        return self._run(self._contexts(n_tokens))
+        return self._run(self._ranks.on_all(lambda: self._contexts(n_tokens)))
 
     def _contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:
         contexts = []

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.data.contexts import Context, in_batches, share_of
-from sae_lens_transcoders.models.parts import Model
-from sae_lens_transcoders.models.running import device_of, mlp_inputs
+from sae_lens_transcoders.models.parts import Model, device_of
+from sae_lens_transcoders.models.running import mlp_inputs
 from sae_lens_transcoders.models.sites import Site
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.ops.statistics import relative_to_context

@@ -3,34 +3,38 @@
 import json
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from sae_lens import SAEConfig, Transcoder
-from sae_lens.pretokenize_runner import get_special_token_from_cfg
-from sae_lens.util import get_special_token_ids
 
-from sae_lens_transcoders.data.contexts import ContextStream, Layout, start_token
+from sae_lens_transcoders.data.contexts import LAYOUT_SETTINGS, ContextStream, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.models.architectures import names_mlp_site
+from sae_lens_transcoders.models.identity import ALLOWING_FLAG, ModelIdentity
 from sae_lens_transcoders.models.loading import (
     load_tokenizer,
+    pinned,
     tokenizer_of,
     usable_device,
 )
 from sae_lens_transcoders.models.parts import (
     Model,
     adds_raw_output,
-    model_type_of,
+    family_of,
+    name_of,
+    revision_of,
     writes_raw_output,
 )
 from sae_lens_transcoders.models.running import max_positions
-from sae_lens_transcoders.models.sites import mlp_site, warn_of_other_family
+from sae_lens_transcoders.models.sites import mlp_site
 from sae_lens_transcoders.ops.ranks import Ranks
+from sae_lens_transcoders.privacy import public_settings
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import require
 from sae_lens_transcoders.training.corpora import GENERAL, mixture
@@ -49,7 +53,7 @@ from sae_lens_transcoders.training.settings import (
 class _ModelFacts:
     d_model: int
     max_positions: int
-    model_type: str | None
+    family: str | None
     tokenizer: Any
     adds_raw_output: bool
 
@@ -64,7 +68,9 @@ class Plan:
         model: Model | None,
         start: Transcoder | None,
         ranks: Ranks,
+        revision: str | None = None,
     ) -> None:
+        """`revision` serves if the settings ask for none."""
         check_settings(cfg)
         for device in {cfg.device, cfg.llm_device, cfg.act_store_device}:
             usable_device(device)
@@ -75,16 +81,16 @@ class Plan:
         self.sources, self.shares = mixture(cfg, (general or None) if dataset is None else dataset)
         self.starts = starts_by_layer(cfg, start)
         self.layers = sorted(self.starts)
-        self.model_name = model_name_for(cfg, model, self.starts[self.layers[0]])
+        self.model = self._choose_model(model, revision)
         self._facts = self._read_model_config() if model is None else self._inspect(model)
         self.configs = {
             n: completed(cfg, self._facts.d_model, s, ranks.size) for n, s in self.starts.items()
         }
-        self.layout = _layout(cfg, self._facts)
-        paths = [*cfg.sae.eval_dataset_paths, *cfg.sae.exclude_prompts_paths]
-        self._held_out = None
-        if paths and set(self.sources) != {GENERAL}:
-            self._held_out = HeldOutPrompts(map(Source, paths), self.layout.tokenizer)
+        self._layout_settings = {name: getattr(cfg, name) for name in LAYOUT_SETTINGS}
+        self.layout = Layout.from_settings(
+            self._layout_settings, self._facts.tokenizer, self._facts.max_positions
+        )
+        self._held_out = self._read_held_out()
         self._try_sources()
         self._compare_with_starts()
         self.output_path, self.checkpoint_path, self.resume_path = (
@@ -93,30 +99,63 @@ class Plan:
         )
 
     def held_out_from(self, source_name: str) -> HeldOutPrompts | None:
-        return None if source_name == GENERAL else self._held_out
+        return self._held_out[source_name]
 
-    def metadata(self, layer: int) -> dict[str, Any]:
+    def require_family(self, own: ModelIdentity, what: str) -> None:
+        """Refuses a model of another family, before it is loaded."""
+        if not self.cfg.sae.allow_other_model:
+            own.require_family(replace(self.model, family=self._facts.family), what, ALLOWING_FLAG)
+
+    def metadata(self, layer: int, fingerprint: str) -> dict[str, Any]:
         cfg, sae = self.cfg, self.configs[layer]
         inherited = {field.name for field in fields(SAEConfig)} | {"layers"}
         metadata = site_metadata(
             layer,
-            self._facts.model_type,
-            model_name=self.model_name,
+            **replace(self.model, family=self._facts.family, fingerprint=fingerprint).to_metadata(),
+            **self._layout_settings,
             dataset_path=cfg.dataset_path,
-            context_size=cfg.context_size,
-            prepend_bos=cfg.prepend_bos,
             fine_tuned_from=cfg.from_pretrained_path,
             training_architecture=sae.architecture(),
             training_architecture_details={
                 name: value for name, value in asdict(sae).items() if name not in inherited
             },
         )
-        return as_json(metadata)
+        return public_settings(as_json(metadata))
+
+    def _choose_model(self, model: Model | None, revision: str | None) -> ModelIdentity:
+        """Its name and commit. Fine-tuning takes those of its start, unless the settings differ."""
+        start = self.starts[self.layers[0]]
+        name = model_name_for(self.cfg, model, start)
+        if model is not None:
+            return ModelIdentity(name, revision_of(model) if name == name_of(model) else None)
+        if start is not None and revision is None:
+            revision = ModelIdentity.from_metadata(start.cfg.metadata).revision_for(name)
+        revision = self.loading_options.get("revision") or revision
+        self.loading_options = pinned(name, self.loading_options | {"revision": revision})
+        return ModelIdentity(name, self.loading_options.get("revision"))
+
+    def _read_held_out(self) -> dict[str, HeldOutPrompts | None]:
+        """By source. Probes are kept out of all of them, and evaluation data of the added ones."""
+        sae, is_cached = self.cfg.sae, self.cfg.use_cached_activations
+        require(
+            not (sae.exclude_prompts_paths and is_cached and set(self.sources) == {GENERAL}),
+            "exclude_prompts_paths cannot leave rows out of cached activations",
+        )
+
+        @cache
+        def read(*paths: str) -> HeldOutPrompts | None:
+            return HeldOutPrompts(map(Source, paths), self.layout.tokenizer) if paths else None
+
+        return {
+            name: read(*sae.exclude_prompts_paths, *(sae.eval_dataset_paths * (name != GENERAL)))
+            for name in self.sources
+        }
 
     def _read_model_config(self) -> _ModelFacts:
-        config = model_config(self.model_name, self.layers, self.loading_options)
+        name = str(self.model.name)
+        config = model_config(name, self.layers, self.loading_options)
         text = config.get_text_config()
-        tokenizer = load_tokenizer(self.model_name, **self.loading_options)
+        tokenizer = load_tokenizer(name, **self.loading_options)
         return _ModelFacts(
             text.hidden_size,
             text.max_position_embeddings,
@@ -130,7 +169,7 @@ class Plan:
         return _ModelFacts(
             d_model,
             max_positions(model),
-            model_type_of(model),
+            family_of(model),
             tokenizer_of(model),
             adds_raw_output(model),
         )
@@ -159,7 +198,7 @@ class Plan:
                 names_mlp_site(*hooks, lambda: self._facts.adds_raw_output),
                 f"We train from an MLP's input to its raw output, not {hooks[0]} to {hooks[1]}",
             )
-        warn_of_other_family(start, self.model_name, self._facts.model_type)
+        self.require_family(ModelIdentity.from_metadata(start.cfg.metadata), "The transcoder")
         for name in ("context_size", "prepend_bos"):
             if (own := start.cfg.metadata.get(name)) not in (None, getattr(self.cfg, name)):
                 warnings.warn(
@@ -171,21 +210,3 @@ class Plan:
 def as_json(value: Any) -> Any:
     """As it will be read back, with paths as text."""
     return json.loads(json.dumps(value, default=str))
-
-
-def _layout(cfg: Any, facts: _ModelFacts) -> Layout:
-    tokenizer, separator = facts.tokenizer, cfg.sequence_separator_token
-    excluded = cfg.exclude_special_tokens or []
-    return Layout(
-        tokenizer,
-        cfg.context_size,
-        facts.max_positions,
-        cfg.prepend_bos,
-        start_token(tokenizer)
-        if separator == "bos"
-        else get_special_token_from_cfg(separator, tokenizer),
-        pack=not cfg.disable_concat_sequences,
-        text_as_chat=cfg.use_chat_formatting,
-        positions=tuple(cfg.seqpos_slice),
-        excluded_ids=tuple(get_special_token_ids(tokenizer) if excluded is True else excluded),
-    )

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from sae_lens_transcoders.formats.locating import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.parts import Model
+from sae_lens_transcoders.privacy import public_names, public_settings
 from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
 
@@ -46,28 +48,50 @@ def layer_folder(root: Path, plan: Plan, layer: int) -> Path:
 
 def is_taken(root: Path, plan: Plan) -> bool:
     """Other layers' folders may stand beside those of a run with `layers`."""
+    if root.is_file():
+        return True
     own = [layer_folder(root, plan, layer) for layer in plan.layers]
     is_shared = root.is_dir() and not plan.cfg.sae.layers
     others = [folder for _, folder in transcoders_in(root)] if is_shared else []
-    return any((folder / name).exists() for folder in (root, *own, *others) for name in _FILES)
+    is_own_taken = any(folder.exists() for folder in own if folder != root)
+    return is_own_taken or any((f / name).exists() for f in (root, *others) for name in _FILES)
 
 
 def check_destinations(plan: Plan) -> None:
     """Refuse now what would fail, or destroy something, at the end of the run."""
-    sae = plan.configs[plan.layers[0]]
-    n_weights = sum(2 * config.d_sae * config.d_in for config in plan.configs.values())
-    needed = n_weights * str_to_dtype(sae.dtype).itemsize
+    needed, checkpoint = _sizes(plan)
     if (path := plan.checkpoint_path) is not None:
-        # Weights and two moments in float32. The last one stays until the next is whole.
-        both, free = 2 * (needed + 12 * n_weights), shutil.disk_usage(_writable_home(path)).free
+        # The last one stays until the next is whole.
+        both, free = 2 * checkpoint, shutil.disk_usage(_writable_home(path)).free
         if free < both:
             logger.warning(f"Checkpoints need {both:,} bytes, and the disk of {path} has {free:,}.")
     if (output := plan.output_path) is None:
         return
-    if is_taken(output, plan):
-        raise FileExistsError(f"{output} already holds a result. Move it, or change output_path.")
     if (free := shutil.disk_usage(_writable_home(output)).free) < needed:
         raise OSError(f"The disk of {output} has {free:,} bytes free; the result needs {needed:,}.")
+    require_free(output, plan)
+
+
+def require_free(output: Path, plan: Plan) -> None:
+    if is_taken(output, plan):
+        raise FileExistsError(f"{output} already holds a result. Move it, or change output_path.")
+
+
+def require_room_beside_result(plan: Plan) -> None:
+    """A checkpoint must not take the space that the result will need."""
+    if plan.output_path is None or plan.checkpoint_path is None:
+        return
+    output, checkpoints = _writable_home(plan.output_path), _writable_home(plan.checkpoint_path)
+    is_one_disk = output.stat().st_dev == checkpoints.stat().st_dev
+    if is_one_disk and shutil.disk_usage(output).free < sum(_sizes(plan)):
+        raise OSError(f"The disk of {output} has no room for both a checkpoint and the result.")
+
+
+def _sizes(plan: Plan) -> tuple[int, int]:
+    """Bytes of the result, and of a checkpoint, which adds weights and two moments in float32."""
+    n_weights = sum(2 * config.d_sae * config.d_in for config in plan.configs.values())
+    result = n_weights * str_to_dtype(plan.configs[plan.layers[0]].dtype).itemsize
+    return result, result + 12 * n_weights
 
 
 def _writable_home(path: Path) -> Path:
@@ -84,14 +108,11 @@ def write_layer(
     save_file({"sparsity": (firing_rates + 1e-10).log10()}, folder / SPARSITY_FILENAME)
     metrics = {"format_version": FORMAT_VERSION, **metrics}
     (folder / METRICS_FILENAME).write_text(json.dumps(metrics, indent=2))
-    (folder / RUNNER_CFG_FILENAME).write_text(json.dumps(public_settings(cfg)))
+    (folder / RUNNER_CFG_FILENAME).write_text(json.dumps(shared_settings(cfg)))
 
 
-def public_settings(cfg: Any) -> dict[str, Any]:
-    """The run's settings, without the hub token that its loading options may hold."""
-    settings = as_json(cfg.to_dict())
-    settings["model_from_pretrained_kwargs"].pop("token", None)
-    return settings
+def shared_settings(cfg: Any) -> dict[str, Any]:
+    return public_settings(as_json(cfg.to_dict()))
 
 
 def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, Evaluation]:
@@ -100,8 +121,9 @@ def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, 
     The transcoder is moved to the run's device.
     """
     cfg = plan.cfg
-    sources = {str(path): Source(path) for path in cfg.sae.eval_dataset_paths} or {
-        name: source
+    held_out = public_names(cfg.sae.eval_dataset_paths)
+    sources = {name: Source(path) for path, name in held_out.items()} or {
+        public_names(plan.sources)[name]: source
         for name, source in plan.sources.items()
         if not (name == GENERAL and cfg.use_cached_activations)
     }
@@ -111,13 +133,16 @@ def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, 
         "outlier_factor": cfg.sae.outlier_factor,
     }
     transcoder.to(cfg.device)
-    return {name: evaluate(model, transcoder, data, **limits) for name, data in sources.items()}
+    return {
+        name: replace(evaluate(model, transcoder, data, **limits), data=name)
+        for name, data in sources.items()
+    }
 
 
 def add_evaluations(folder: Path, evaluations: Iterable[Evaluation]) -> None:
     metrics = json.loads((folder / METRICS_FILENAME).read_text())
     metrics["evaluations"] = [evaluation.to_dict() for evaluation in evaluations]
-    with staged_file(folder / METRICS_FILENAME) as file:
+    with staged_file(folder / METRICS_FILENAME, overwrite=True) as file:
         file.write_text(json.dumps(metrics, indent=2))
 
 

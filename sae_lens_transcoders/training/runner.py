@@ -3,6 +3,8 @@
 import logging
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,16 @@ from tqdm.auto import tqdm
 
 from sae_lens_transcoders.analysis.evaluation import Evaluation
 from sae_lens_transcoders.data.rows import Data
-from sae_lens_transcoders.files import free_name, staged
+from sae_lens_transcoders.files import save_under_free_name, staged
 from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.fingerprint import fingerprint
+from sae_lens_transcoders.models.identity import ALLOWING_FLAG
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.lower_layers import load_lower_layers
 from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.models.running import without_dropout
+from sae_lens_transcoders.models.sites import require_own_model
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration
 from sae_lens_transcoders.training.launch import join_job, leave_job_at_exit
@@ -49,30 +54,43 @@ class TranscoderTrainingRunner:
         override_sae: Transcoder | None = None,
     ) -> None:
         self.cfg, self.ranks = cfg, ranks = join_job(cfg)
-        self.plan = plan = Plan(cfg, override_dataset, override_model, override_sae, ranks)
+        make_plan = partial(Plan, cfg, override_dataset, override_model, override_sae, ranks)
+        plan = make_plan()
         checkpoints.require_one_run(plan)
         ranks.from_first(lambda: results.check_destinations(plan))
         self._resume_from = ranks.from_first(lambda: checkpoints.find_checkpoint(plan))
+        if self._resume_from is not None:
+            plan.require_family(self._resume_from.model, "The checkpoint")
+            revision = self._resume_from.model.revision_for(str(plan.model.name))
+            if revision not in (None, plan.model.revision):  # its branch has moved on since
+                plan = make_plan(revision)
+        self.plan = plan
         self.model = self._load_model() if override_model is None else override_model
+        if not cfg.sae.allow_other_model:
+            ranks.on_all(self._require_own_model)
+        self._fingerprints = {layer: fingerprint(self.model, layer + 1) for layer in plan.layers}
         self.store = Store(plan, self.model)
         self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
         self._schedule = CheckpointSchedule(plan, self.save_checkpoint)
+        self._wandb_id = self._resume_from and self._resume_from.wandb_id
+        self._store_before_step: dict[str, Any] | None = None
 
     def run(self) -> Transcoder | dict[str, Transcoder] | None:
         """Train and save. Returns the transcoder, or with `layers`, each under `blocks.N.mlp`.
 
         Of several ranks, the first gets them on the CPU, and the others get None.
         """
-        with without_dropout(self.model), torch.enable_grad(), tracking.tracked(self.plan):
+        tracked = tracking.tracked(self.plan, self._wandb_id)
+        with without_dropout(self.model), torch.enable_grad(), tracked as self._wandb_id:
             if self._resume_from is None:
                 self.calibrate()
             else:
-                self._resume(self._resume_from)
+                self._resume(self._resume_from.folder)
             # A signal that comes after the last step waits for the result to be saved.
-            with stop_requests(self.ranks.size == 1) as stop:
+            with stop_requests(self.ranks.size == 1) as stop, self._rescuing():
                 self._train(stop)
                 if self.cfg.save_final_checkpoint:
-                    self.save_checkpoint("final_")
+                    self._schedule.save_if_possible("final_")
                 trained = {layer: self.export(layer) for layer in self.plan.layers}
                 output = self.ranks.from_first(lambda: self._save_result(trained))
             leave_job_at_exit()
@@ -90,13 +108,15 @@ class TranscoderTrainingRunner:
 
     @property
     def n_steps(self) -> int:
-        return self.trainers[self.plan.layers[0]].n_steps
+        """Of the last layer. If an error came in the middle of a step, others are one ahead."""
+        return self.trainers[self.plan.layers[-1]].n_steps
 
     def export(self, layer: int) -> Transcoder:
         """A layer's transcoder as it now stands, on the CPU of the first rank."""
         self.trainers[layer].require_finite(weights_too=True)
         self.trainers[layer].spare_pages.clear()  # to make room
-        return self.trainers[layer].module.export(self.plan.metadata(layer))
+        metadata = self.plan.metadata(layer, self._fingerprints[layer])
+        return self.trainers[layer].module.export(metadata)
 
     def calibrate(self) -> None:
         """From a store of its own, so that training still starts at the first token."""
@@ -121,22 +141,38 @@ class TranscoderTrainingRunner:
         """A folder that resumes the run, and that also loads as the transcoder so far."""
         name = f"{prefix}{self.n_steps * self.cfg.train_batch_size_tokens}"
         wanted = Path(str(self.plan.checkpoint_path), name)
-        with checkpoints.new_checkpoint(wanted, self.ranks) as (path, stage):
-            for layer in self.plan.layers:
-                self._write_layer(stage, layer, self.export(layer))
-            state = {
-                "identity": checkpoints.identity(self.plan),
-                "recipe": checkpoints.recipe(self.plan),
-                "store": self.store.state_dict(),
-                "trainers": {str(n): trainer.state_dict() for n, trainer in self.trainers.items()},
-            }
-            checkpoints.write_state(stage, state, self.ranks)
+        path = save_under_free_name(wanted, self._write_checkpoint)
         self._schedule.note_saved()
         return path
 
+    def _write_checkpoint(self, path: Path) -> None:
+        with checkpoints.new_checkpoint(path, self.ranks) as stage:
+            for layer in self.plan.layers:
+                self.ranks.from_first(partial(self._write_layer, stage, layer, self.export(layer)))
+            state = {
+                "identity": checkpoints.identity(self.plan),
+                "recipe": checkpoints.recipe(self.plan),
+                "wandb_id": self._wandb_id,
+                "store": self._store_before_step or self.store.state_dict(),
+                "trainers": {str(n): trainer.state_dict() for n, trainer in self.trainers.items()},
+            }
+            checkpoints.write_state(stage, state, self.ranks)
+
+    def _require_own_model(self) -> None:
+        if self._resume_from is not None:
+            n_layers = self.plan.layers[-1] + 1
+            self._resume_from.model.require(self.model, n_layers, "The checkpoint", ALLOWING_FLAG)
+            return
+        for start in filter(None, self.plan.starts.values()):
+            require_own_model(self.model, start, ALLOWING_FLAG)
+
     def _load_model(self) -> Model:
         """The plain model, which gives the same activations as any other class, and faster."""
-        name, options, device = self.plan.model_name, self.plan.loading_options, self.cfg.llm_device
+        name, options, device = (
+            str(self.plan.model.name),
+            self.plan.loading_options,
+            self.cfg.llm_device,
+        )
         if self.ranks.is_first and evaluates(self.cfg):
             model = load_model(name, device, model_class_name="AutoModelForCausalLM", **options)
         else:
@@ -166,8 +202,7 @@ class TranscoderTrainingRunner:
         bar = partial(tqdm, unit="token", unit_scale=True, disable=not self.ranks.is_first)
         with bar(desc="Training", total=total, initial=done) as progress:
             while self.n_steps < self.plan.n_steps:
-                for layer, x, y in self.store.next_batch():
-                    self.trainers[layer].step(x, y)
+                self._step()
                 if self.n_steps % _STEPS_BETWEEN_CHECKS == 0:
                     progress.set_postfix(self._checked_progress(), refresh=False)
                 for layer, trainer in self.trainers.items():
@@ -177,6 +212,24 @@ class TranscoderTrainingRunner:
                 progress.update(size)
                 if self.n_steps < self.plan.n_steps:
                     self._schedule.after_step(self.n_steps, stop)
+
+    def _step(self) -> None:
+        # A checkpoint that an error calls for must serve this batch again.
+        self._store_before_step, step = self.store.state_dict(), self.n_steps
+        for layer, x, y in self.store.next_batch():
+            if self.trainers[layer].n_steps == step:
+                self.trainers[layer].step(x, y)
+        self._store_before_step = None
+
+    @contextmanager
+    def _rescuing(self) -> Iterator[None]:
+        first_step = self.n_steps
+        try:
+            yield
+        except Exception as error:
+            if self.n_steps > first_step:
+                self._schedule.rescue(error)
+            raise
 
     def _checked_progress(self) -> dict[str, float]:
         for trainer in self.trainers.values():
@@ -193,8 +246,6 @@ class TranscoderTrainingRunner:
             return {}
 
     def _write_layer(self, root: Path, layer: int, transcoder: Transcoder) -> None:
-        if not self.ranks.is_first:
-            return
         trainer = self.trainers[layer]
         training = {key.partition("/")[2]: value for key, value in trainer.metrics().items()}
         metrics = {"steps": trainer.n_steps, **self.store.report(layer), "last_step": training}
@@ -202,14 +253,17 @@ class TranscoderTrainingRunner:
         results.write_layer(folder, transcoder, trainer.firing_rates, metrics, self.cfg)
 
     def _save_result(self, trained: dict[int, Transcoder]) -> Path | None:
-        if (output := self.plan.output_path) is None:
+        if (wanted := self.plan.output_path) is None:
             return None
-        if results.is_taken(output, self.plan):
-            taken, output = output, free_name(output.absolute())
-            logger.warning("Another result has appeared in %s, so ours goes to %s.", taken, output)
-        with staged(output) as stage:
-            for layer, transcoder in trained.items():
-                self._write_layer(stage, layer, transcoder)
+
+        def save(output: Path) -> None:
+            results.require_free(output, self.plan)
+            with staged(output) as stage:
+                for layer, transcoder in trained.items():
+                    self._write_layer(stage, layer, transcoder)
+
+        if (output := save_under_free_name(wanted, save)) != wanted:
+            logger.warning("Another result has appeared in %s, so ours goes to %s.", wanted, output)
         tqdm.write(results.summary(output, self.store.report(self.plan.layers[0])), file=sys.stderr)
         self._schedule.note_saved()
         return output

@@ -6,13 +6,13 @@ from typing import Any
 
 from sae_lens import LanguageModelSAERunnerConfig, Transcoder
 from sae_lens.util import str_to_dtype
-from transformers import AutoConfig
 
 from sae_lens_transcoders.formats.loading import load_transcoder
 from sae_lens_transcoders.models.architectures import layer_named, site_id
 from sae_lens_transcoders.models.loading import (
     WEIGHT_PROCESSING,
-    hub_options,
+    hub_name,
+    load_config,
     working_dtype,
 )
 from sae_lens_transcoders.models.parts import Model, architecture_of, name_of, require_layer
@@ -47,6 +47,14 @@ def check_settings(cfg: Any) -> None:
     require(
         cfg.checkpoint_path is not None or not (cfg.n_checkpoints or cfg.save_final_checkpoint),
         "Checkpoints need a checkpoint_path",
+    )
+    require(
+        cfg.use_cached_activations or cfg.cached_activations_path is None,
+        "cached_activations_path is read only with use_cached_activations",
+    )
+    require(
+        not (cfg.logger.log_activations_store_to_wandb or cfg.logger.log_optimizer_state_to_wandb),
+        "A transcoder run logs neither its store nor its optimizer; checkpoints hold both",
     )
     for dtype in (cfg.dtype, cfg.sae.dtype):
         str_to_dtype(dtype)
@@ -89,17 +97,17 @@ def starts_by_layer(cfg: Any, start: Transcoder | None) -> dict[int, Transcoder 
 
 def model_name_for(cfg: Any, model: Model | None, start: Transcoder | None) -> str:
     if cfg.model_name != _UNSET.model_name:
-        return str(cfg.model_name)
+        return hub_name(str(cfg.model_name))
     if model is not None:
         return name_of(model)
     name = None if start is None else start.cfg.metadata.model_name
     require(name, "Give a model_name")
-    return str(name)
+    return hub_name(str(name))
 
 
 def model_config(name: str, layers: list[int], options: dict[str, Any]) -> Any:
     """Checked to be of a mapped architecture that has these layers."""
-    config = AutoConfig.from_pretrained(name, **hub_options(options))
+    config = load_config(name, **options)
     architecture_of(config)
     for layer in layers:
         require_layer(layer, config.get_text_config().num_hidden_layers, name)

@@ -1,5 +1,6 @@
 """When a run saves a checkpoint, and when it stops early."""
 
+import logging
 import signal
 import threading
 import time
@@ -11,14 +12,17 @@ from typing import Any
 import torch
 from sae_lens.training._interruption import InterruptedException
 
-from sae_lens_transcoders.training import checkpoints
+from sae_lens_transcoders.training import checkpoints, results
 from sae_lens_transcoders.training.plan import Plan
+
+logger = logging.getLogger(__name__)
+_HOW_TO_RESUME = "To go on, add --resume_from_checkpoint {}"
 
 
 class CheckpointSchedule:
     """Those that `n_checkpoints` asks for stay. The one that the clock asks for is replaced."""
 
-    def __init__(self, plan: Plan, save: Callable[[], Path]) -> None:
+    def __init__(self, plan: Plan, save: Callable[[str], Path]) -> None:
         self._plan, self._save = plan, save
         self._rolling: Path | None = None
         self._last_saved = time.monotonic()
@@ -31,12 +35,34 @@ class CheckpointSchedule:
         if wants_stop and self._plan.checkpoint_path is None:
             raise InterruptedException("Stopped. There is no checkpoint_path to save to.")
         if wants_stop:
-            path = self._save()
-            raise InterruptedException(f"Stopped. To go on, add --resume_from_checkpoint {path}")
+            raise InterruptedException(f"Stopped. {_HOW_TO_RESUME.format(self._save(''))}")
         if step * parts // total > (step - 1) * parts // total:
-            self._save()
+            self.save_if_possible()
         elif wants_rolling:
-            self._rolling = self._save()
+            self._rolling = self.save_if_possible() or self._rolling
+
+    def save_if_possible(self, prefix: str = "") -> Path | None:
+        """A checkpoint is a precaution, and a failure to write one must not cost the run."""
+        try:
+            self._plan.ranks.from_first(lambda: results.require_room_beside_result(self._plan))
+            return self._save(prefix)
+        except ConnectionError:  # a rank is lost
+            raise
+        except OSError as error:
+            logger.warning("Training goes on without this checkpoint: %s", error)
+            self._last_saved = time.monotonic()
+            return None
+
+    def rescue(self, error: Exception) -> None:
+        """Save what an error would lose, and say so in a note on the error."""
+        is_dealt_with = isinstance(error, InterruptedException | FloatingPointError)
+        plan = self._plan
+        if is_dealt_with or plan.checkpoint_path is None or not plan.ranks.all_raised(error):
+            return
+        try:
+            error.add_note(f"The run is saved. {_HOW_TO_RESUME.format(self._save(''))}")
+        except Exception as second:  # which must not hide the first
+            error.add_note(f"No checkpoint could be saved: {second}")
 
     def note_saved(self) -> None:
         """Something later is now whole on disk, or nothing is yet to be lost."""

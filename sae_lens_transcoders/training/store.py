@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.data.mixing import quotas
-from sae_lens_transcoders.models.parts import Model
-from sae_lens_transcoders.models.running import device_of
+from sae_lens_transcoders.models.parts import Model, device_of
 from sae_lens_transcoders.models.sites import Site, mlp_site
 from sae_lens_transcoders.ops.statistics import outliers
+from sae_lens_transcoders.privacy import public_names
 from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
 from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed
 from sae_lens_transcoders.training.model_pass import ModelPass, Tokens
@@ -87,7 +87,7 @@ class Store:
                 cfg.cached_activations_path, plan.layout, plan.layers, site.d_model, self._x_dtype
             )
         return CorpusFeed(
-            plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass
+            plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass, plan.ranks
         )
 
     def next_batch(self) -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -123,8 +123,9 @@ class Store:
 
     def report(self, layer: int) -> dict[str, Any]:
         """What one layer has been trained on. Reading runs ahead of that by up to one buffer."""
-        pools, sinks = self._pools.items(), self._outliers[layer]
-        tokens = {name: pool.n_served - sinks[name] for name, pool in pools}
+        names, sinks = public_names(self._pools), self._outliers[layer]
+        pools = [(names[name], pool) for name, pool in self._pools.items()]
+        tokens = {names[name]: pool.n_served - sinks[name] for name, pool in self._pools.items()}
         left_out = sum((pool.feed.left_out for _, pool in pools), Counter(outlier=sinks.total()))
         return {
             "tokens_by_source": {GENERAL: 0, DOMAIN: 0} | tokens,

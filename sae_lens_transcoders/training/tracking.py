@@ -11,24 +11,26 @@ from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, SPARSITY_
 from sae_lens_transcoders.analysis.evaluation import Evaluation
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.training.plan import Plan
-from sae_lens_transcoders.training.results import layer_folder, public_settings
+from sae_lens_transcoders.training.results import layer_folder, shared_settings
 from sae_lens_transcoders.training.trainer import Trainer
 
 
 @contextmanager
-def tracked(plan: Plan) -> Iterator[None]:
+def tracked(plan: Plan, resumed_id: str | None) -> Iterator[str | None]:
+    """Gives the id of the run. One that resumes goes on logging to its checkpoint's."""
     logger = plan.cfg.logger
     if not _logs(plan):
-        yield
+        yield resumed_id
         return
     with wandb.init(
         project=logger.wandb_project,
         entity=logger.wandb_entity,
         name=logger.run_name,
-        id=logger.wandb_id,
-        config=public_settings(plan.cfg),
-    ):
-        yield
+        id=logger.wandb_id or resumed_id,
+        resume="allow" if plan.resume_path else None,
+        config=shared_settings(plan.cfg),
+    ) as run:
+        yield run.id
 
 
 def _logs(plan: Plan) -> bool:
