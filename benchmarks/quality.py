@@ -96,8 +96,12 @@ class Bench:
         }
         for kind in self.held_out:
             file = args.data / f"{kind}-heldout.jsonl"
-            result = slt.evaluate(self.model, transcoder, file, max_tokens=16_384, losses=False)
+            limit = 16_384 if kind == "prose" else None  # a conversation has few turn starts
+            result = slt.evaluate(self.model, transcoder, file, max_tokens=limit, losses=False)
             figures[f"{kind} VE"] = result.variance_explained
             figures[f"{kind} L0"] = result.l0
-            figures[f"{kind} silent"] = result.dead_features / result.n_features
+            figures[f"{kind} silent"] = result.silent_features / result.n_features
+            if result.n_turn_starts:
+                figures[f"{kind} VE at turn starts"] = result.variance_explained_turn_starts
+            figures["twins"] = result.twin_share
         return figures

@@ -91,7 +91,7 @@ def main():
     def score(name, n_tokens, transcoder):
         file = args.data / "prose-heldout.jsonl"
         result = slt.evaluate(runner.model, transcoder, file, max_tokens=16_384, losses=False)
-        figures = {"VE": result.variance_explained, "silent": result.dead_features / args.d_sae}
+        figures = {"VE": result.variance_explained, "silent": result.silent_features / args.d_sae}
         print(json.dumps({"run": name, "tokens": n_tokens, **figures}), flush=True)
 
     runner = our_runner(args, args.tokens // 4)

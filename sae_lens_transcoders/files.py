@@ -86,7 +86,7 @@ class NameTakenError(FileExistsError):
 def _naming(destination: Path) -> Iterator[None]:
     try:
         yield
-    except NameTakenError:
+    except (ConnectionError, NameTakenError):  # the first means a lost rank
         raise
     except (OSError, SafetensorError) as error:
         raise OSError(f"Could not write {destination}: {error}") from error
@@ -114,7 +114,7 @@ def _renamed(stage: Path, destination: Path) -> bool:
 
 
 def _merge(stage: Path, destination: Path, overwrite: bool) -> None:
-    # The config comes last, because readers take it for the sign of a whole transcoder.
+    # The config is filled last, so that a half-moved transcoder does not load.
     entries = sorted(stage.iterdir(), key=lambda entry: (entry.name == "cfg.json", entry.name))
     with ExitStack() as undo:
         for entry in () if overwrite else entries:

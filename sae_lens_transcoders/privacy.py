@@ -7,7 +7,7 @@ from typing import Any
 _LOCAL_SETTING = re.compile(r"(output|checkpoint|cached_activations)_path|resume_from_checkpoint")
 _SOURCE_SETTING = re.compile(r".*_paths?|fine_tuned_from|sources")
 """These may also name something on the hub."""
-_HUB_NAME = re.compile(r"(hf://)?\w[\w.-]{0,95}(/\w[\w.-]*)+(@[\w./-]+)?")
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]*(@[\w./-]+)?")
 _FILE_NAME = re.compile(r"\.(\w*json\w*|txt|[ct]sv|parquet|gz|zst|pth?|safetensors)$", re.I)
 _PUBLIC_LOADING_OPTIONS = re.compile(
     r"(torch_)?dtype|revision|attn_implementation|trust_remote_code|(fold|center)_\w+"
@@ -17,6 +17,8 @@ _PUBLIC_LOADING_OPTIONS = re.compile(
 def public_name(source: Any) -> str:
     """A name on the hub as it is. Of a path or a URL, only the last part."""
     text = str(source)
+    if options := re.search(r"#(?:(?:subset|split|bad_rows)=[\w.-]*,?)+$", text):
+        return public_name(text[: options.start()]) + options[0]
     is_on_hub = _HUB_NAME.fullmatch(text) and not _FILE_NAME.search(text)
     return text if is_on_hub and not Path(text.partition("/")[0]).exists() else _last_part(text)
 

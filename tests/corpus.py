@@ -23,7 +23,9 @@ def conversation(request, arguments=None):
             {"role": "user", "content": request},
             {"role": "assistant", "content": "", "tool_calls": [call]},
         ],
-        "tools": [{"name": "look", "description": "Look at one of the things that are out there"}],
+        "tools": [
+            {"type": "function", "function": {"name": "look", "description": "Look at a thing"}}
+        ],
     }
 
 

@@ -44,9 +44,9 @@ def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files
     )
     for got, file in zip(json.loads(printed), data, strict=True):
         expected = slt.evaluate(llama, slt.load_transcoder(path), file).to_dict()
-        for key in ("data", "tokens_left_out"):
+        for key in ("data", "tokens_left_out", "dead_features"):
             assert got.pop(key) == expected.pop(key)
-        assert got == pytest.approx(expected, rel=1e-3)
+        assert got == {k: v and pytest.approx(v, rel=1e-3) for k, v in expected.items()}
 
 
 def test_eval_puts_the_cards_figures_beside_a_released_id(run, files, monkeypatch):
@@ -95,7 +95,7 @@ def test_demo(run, model_folder):
     ("arguments", "cause"),
     [
         (["inspect", "nothing.pt"], "not a file"),
-        (["eval", "a.pt", "--data", "a.jsonl"], "pass --model"),
+        (["eval", "a.pt", "--data", "b.jsonl"], "pass --model"),
         (["eval", "a.pt", "--model", "m", "--data", "a.jsonl"], "no file a.jsonl"),
         (["train", "--config", "a.pt"], "not valid YAML"),
         (["train", "--architecture", "topk"], "not a transcoder"),
@@ -108,6 +108,7 @@ def test_demo(run, model_folder):
 )
 def test_a_mistake_gets_one_line(arguments, cause, capsys):
     save_release("a.pt", random_weights())
+    Path("b.jsonl").write_text('"text"')
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("error: ") and cause in line

@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 import tracemalloc
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import datasets
 import mistral_common
+import pyarrow
 import pytest
 import tiny
 from corpus import conversation, conversations, prose, write_jsonl
@@ -17,6 +19,7 @@ from sae_lens_transcoders.data import documents
 from sae_lens_transcoders.data.contexts import ContextStream, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.mixing import quotas
+from sae_lens_transcoders.data.pairs import read_requests
 from sae_lens_transcoders.data.rows import Row, Source
 
 TOKENIZER = tiny.tokenizer()
@@ -31,6 +34,16 @@ def contexts(data, layout=LAYOUT):
 
 def rendered(row):
     return TOKENIZER.apply_chat_template(row["messages"], tools=row["tools"], tokenize=False)
+
+
+def content(row, tokenizer=TOKENIZER):
+    return documents.read_content(Row.of("here", row), tokenizer)
+
+
+def compress(path, codec):
+    """In two members, as parallel compressors write it."""
+    lines = (f"{json.dumps(row)}\n".encode() for row in ROWS)
+    path.write_bytes(b"".join(pyarrow.compress(line, codec, asbytes=True) for line in lines))
 
 
 def as_saved_on_windows(lines):
@@ -50,6 +63,29 @@ def as_saved_on_windows(lines):
         ),
         ("a.json", lambda path: datasets.Dataset.from_list(ROWS).to_json(path)),
         ("a.parquet", lambda path: datasets.Dataset.from_list(ROWS).to_parquet(path)),
+        ("a.JSONL.GZ", lambda path: compress(path, "gzip")),
+        ("a.jsonl.zst", lambda path: compress(path, "zstd")),
+        (
+            "a.csv",
+            lambda path: path.write_bytes(
+                as_saved_on_windows(["id,Text", *(f'1,"{t}"' for t in TEXTS)])
+            ),
+        ),
+        (
+            "a.csv",
+            lambda path: path.write_text("\n".join(["id;text", *(f"1;{t}" for t in TEXTS), ";"])),
+        ),
+        ("a.tsv", lambda path: path.write_text("\n".join(["text", *TEXTS]))),
+        (
+            "a.jsonl",
+            lambda path: write_jsonl(
+                path, [ROWS[0], {"text": None, "id": 1}, None, {"text": ""}, ROWS[1]]
+            ),
+        ),
+        (
+            "a.parquet",
+            lambda path: datasets.Dataset.from_list([*ROWS, {"text": None}]).to_parquet(path),
+        ),
         ("saved", lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path)),
         ("repo", lambda path: path.mkdir() or write_jsonl(path / "train.jsonl", ROWS)),
     ],
@@ -94,7 +130,7 @@ def test_a_conversation_that_awaits_its_answer_ends_where_that_starts():
 
 def test_arguments_and_tools_may_be_json_strings_and_no_keys_are_merged():
     rows = [conversation("One", {"a": 1}), conversation("Two", {"b": "x"})]
-    rows[1]["tools"] = [{"name": "other", "strict": True}]
+    rows[1]["tools"] = [{"type": "function", "function": {"name": "other", "strict": True}}]
     expected = contexts(rows)
     datasets.Dataset.from_list(rows).to_parquet("chats.parquet")
     assert contexts("chats.parquet") == contexts(write_jsonl(Path("a.jsonl"), rows)) == expected
@@ -140,7 +176,8 @@ def test_a_malformed_row_is_named_by_file_and_line(line, cause, monkeypatch):
     [
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
-        ("a.csv", b"text", "not one of"),
+        ("a.docx", b"text", "not one of"),
+        ("a.jsonl.gz", gzip.compress(b'"text"\n' * 99)[:-12], "not a whole .gz file"),
     ],
 )
 def test_an_unreadable_file_is_named(name, content, cause):
@@ -155,8 +192,9 @@ def test_a_stream_goes_on_from_any_context(n_read):
     stream, resumed = ContextStream(source, LAYOUT), ContextStream(source, LAYOUT)
     for _ in range(n_read):
         next(stream, None)
-    resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
-    assert list(resumed) == list(stream)
+    state, rest = stream.state_dict(), list(stream)  # which must leave the state as it was
+    resumed.load_state_dict(state)
+    assert list(resumed) == rest
 
 
 def test_a_corpus_ten_times_longer_needs_no_more_memory():
@@ -205,7 +243,7 @@ def test_repeats_are_found_by_the_request_alone(probe_form, row_form):
         "Save the list of all prime numbers below ninety to a file.": False,
         "Why is the sky blue?": False,
     }.items():
-        row = Row.of("here", FORMS[row_form](conversation(request)))
+        row = content(FORMS[row_form](conversation(request)))
         assert held_out.repeated_by(row) == is_repeat, request
 
 
@@ -217,22 +255,17 @@ def test_follow_ups_neither_hide_nor_make_a_repeat():
     held_out = HeldOutPrompts(
         [Source(["Save it.", chat("Name a bird that sings at night")])], TOKENIZER
     )
-    assert held_out.repeated_by(Row.of("here", chat("Save it.")))
-    assert not held_out.repeated_by(Row.of("here", chat("Paint the fence")))
-
-
-def test_a_template_that_drops_tools_is_pointed_out():
-    plain = tiny.tokenizer()
-    plain.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
-    with pytest.warns(UserWarning, match="leaves out tool"):
-        contexts([conversation("Hi")], Layout(plain, 16, 512, True, None))
+    assert held_out.repeated_by(content(chat("Save it.")))
+    assert not held_out.repeated_by(content(chat("Paint the fence")))
 
 
 def test_mistrals_own_tokenizer():
     shutil.copy(Path(mistral_common.__file__).parent / "data/tekken_240911.json", "tekken.json")
     tokenizer = MistralCommonBackend("tekken.json")
     row = conversation("Save this file.")
-    row["tools"][0]["name"] = row["messages"][2]["tool_calls"][0]["function"]["name"] = "eyes.look"
+    row["tools"][0]["function"]["name"] = row["messages"][2]["tool_calls"][0]["function"][
+        "name"
+    ] = "eyes.look"
     row["messages"] += [{"role": "tool", "content": "42"}, {"role": "assistant", "content": "Done"}]
     del row["messages"][0]
     (context,) = contexts([row], Layout(tokenizer, 16, 512, True, None))
@@ -240,9 +273,76 @@ def test_mistrals_own_tokenizer():
     assert '[INST]Save this file.[/INST][TOOL_CALLS][{"name": "eyes_look"' in text
     assert text.endswith("Done</s>")
     held_out = HeldOutPrompts([Source([context.tokens])], tokenizer)
-    assert held_out.repeated_by(Row.of("here", row))
+    assert held_out.repeated_by(content(row, tokenizer))
 
 
 def test_columns_are_not_taken_for_rows():
     with pytest.raises(ValueError, match="would be read as its keys"):
         Source(TOKENIZER(TEXTS))
+
+
+@pytest.fixture
+def three_files():
+    """Their calls' arguments differ in order and type, which a shared schema would change."""
+    arguments = [{"a": 5, "b": 0.1234567890123456}, {"b": 1, "a": 5.5}, {"c": None}]
+    names = ["set/dev.json", "set/more/part.jsonl", "set/train-0.jsonl"]
+    Path("set/more").mkdir(parents=True)
+    for name, some in zip(names, arguments, strict=True):
+        write_jsonl(Path(name), [conversation(f"{name} {i}", some) for i in range(2)])
+    for other in ("README.md", ".gitattributes", "LICENSE"):
+        Path("set", other).write_text("no data")
+    return {name: [row.fields for row in Source(name)] for name in names}
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen"),
+    [
+        ("set", [0, 1, 2]),
+        ("set/**/*.json*", [0, 1, 2]),
+        ("set/*.jsonl", [2]),
+        ("set#split=dev", [0]),
+        ("set#subset=more", [1]),
+        ("set#subset=more,split=train", [1]),
+    ],
+)
+def test_a_folder_or_a_glob_gives_its_files_rows_exactly(name, chosen, three_files):
+    expected = [row for i in chosen for row in list(three_files.values())[i]]
+    assert json.dumps([row.fields for row in Source.of(name)]) == json.dumps(expected)
+
+
+def test_a_hub_sets_json_files_are_read_exactly(three_files, monkeypatch):
+    for name in ("load_dataset", "load_dataset_builder"):
+        real = getattr(datasets, name)
+        monkeypatch.setattr(datasets, name, lambda _, *a, real=real, **k: real("set", *a, **k))
+    got = [row.fields for row in Source.of("org/set#split=validation")]
+    assert json.dumps(got) == json.dumps(three_files["set/dev.json"])
+
+
+def test_a_split_or_subset_can_be_a_column_and_must_exist(three_files):
+    rows = [{"text": "a", "split": "Test", "subset": "x"}, {"text": "b", "subset": "x"}]
+    write_jsonl(Path("a.jsonl"), rows)
+    for choice, text in {"split=test": "a", "subset=x,split=train": "b"}.items():
+        assert [row.fields["text"] for row in Source.of(f"a.jsonl#{choice}")] == [text]
+    for name, cause in {
+        "a.jsonl#split=dev": "no row has that",
+        "set#subset=mor": "no file is named so",
+        "a.jsonl#spilt=dev": "not spilt",
+        "*.parquet": "There is no file",
+    }.items():
+        with pytest.raises((OSError, ValueError), match=cause):
+            list(Source.of(name))
+
+
+def test_a_hard_wrapped_text_is_cut_at_paragraphs():
+    Path("a.txt").write_text("One line\nand its rest.\n\n \nAnother\n", newline="\r\n")
+    assert contexts("a.txt") == contexts(["One line\nand its rest.", "Another"])
+    assert read_requests("a.txt") == ["One line", "and its rest.", "Another"]
+
+
+def test_bad_rows_can_be_skipped_and_are_counted():
+    write_jsonl(Path("a.jsonl"), [ROWS[0], conversation("x", "{oops"), ROWS[1]])
+    with pytest.raises(ValueError, match="#bad_rows=skip"):
+        contexts("a.jsonl")
+    stream = ContextStream(Source.of("a.jsonl#bad_rows=skip"), LAYOUT)
+    assert list(stream) == contexts(TEXTS)
+    assert "1 bad rows skipped" in str(stream.census)

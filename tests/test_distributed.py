@@ -44,6 +44,14 @@ def counting(collective):
 for name in ("all_gather", "all_reduce", "all_to_all_single"):
     setattr(dist, name, counting(getattr(dist, name)))
 
+def failing_once(function):
+    errors = [MemoryError()]
+    def call(*args):
+        if errors:
+            raise errors.pop()
+        return function(*args)
+    return call
+
 for name, cfgs in pickle.loads(pathlib.Path("runs.pickle").read_bytes()).items():
     sizes.clear()
     try:
@@ -51,6 +59,8 @@ for name, cfgs in pickle.loads(pathlib.Path("runs.pickle").read_bytes()).items()
         tokens = []
         embedding = runner.model.model.embed_tokens
         embedding.register_forward_hook(lambda _, args, __: tokens.append(args[0].numel()))
+        if name == "out of memory":
+            runner._write_layer = failing_once(runner._write_layer)
         result = runner.run()
         notes[name] = {
             "returned": result is not None,
@@ -366,7 +376,10 @@ def test_ranks_save_at_a_bad_row_and_outlive_a_checkpoint_that_fails(settings_fo
     unwritable = settings_for(n_checkpoints=1, output_path="kept", checkpoint_path="full")
     Path("full").mkdir()
     Path(unwritable.checkpoint_path).symlink_to("nowhere")
-    notes = run_on_ranks(2, {"bad": settings_for(sae, dataset_path=path), "full": unwritable})
+    runs = {"bad": settings_for(sae, dataset_path=path), "full": unwritable}
+    runs["out of memory"] = settings_for(output_path="survived", checkpoint_path="other")
+    notes = run_on_ranks(2, runs)
+    assert Path("survived/cfg.json").exists()
     assert all("line 41" in own["bad"] for own in notes) and Path("kept/cfg.json").exists()
     (saved,) = whole_checkpoints()
     write_jsonl(Path(path), rows)

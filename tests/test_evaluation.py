@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 
 import pytest
 import sae_lens
@@ -13,6 +14,7 @@ from truth import activations, at_mlp, formula, mlp_pairs, release_transcoder
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.analysis import evaluation
 from sae_lens_transcoders.models.sites import mlp_site
+from sae_lens_transcoders.ops.twins import has_twin
 
 TOKENS = torch.randint(256, (6, 20), generator=torch.Generator().manual_seed(0))
 KINDS = [
@@ -37,7 +39,7 @@ def test_every_figure_against_plain_hooks(kind, model_folder):
         "variance_explained": variance_explained(y, prediction),
         "variance_explained_release": variance_explained(y.flatten(), prediction.flatten()),
         "l0": float(fired.sum(1).double().mean()),
-        "dead_features": int((~fired.any(0)).sum()),
+        "silent_features": int((~fired.any(0)).sum()),
         "dense_features": int((fired.double().mean(0) > 0.1).sum()),
     }
     log_p = {}
@@ -113,8 +115,8 @@ def test_any_of_saelenss_transcoders(settings, llama):
 
 def test_an_endless_stream_is_read_only_as_far_as_asked(llama):
     def endless():
-        while True:
-            yield from conversations(3)
+        for seed in itertools.count():
+            yield from conversations(3, seed)
 
     result = slt.evaluate(llama, release_transcoder()[0], endless(), max_tokens=600, losses=False)
     assert 600 <= result.n_tokens < 600 + 300
@@ -139,3 +141,31 @@ def test_lower_blocks_run_once_and_the_figures_stay(name, kind, model_folder, mo
         assert len(passes) == 1
         monkeypatch.setattr(evaluation, "lower_blocks_once", lambda *_: contextlib.nullcontext())
         assert slt.evaluate(model, transcoder, tokens) == fast and len(passes) == 4
+
+
+def test_no_feature_is_called_dead_on_little_text(llama):
+    transcoder, _ = release_transcoder()
+    transcoder.b_enc.data[:5] = -1e3
+    few, many = (
+        slt.evaluate(llama, transcoder, torch.randint(256, (n, 101)), losses=False)
+        for n in (10, 100)
+    )
+    assert few.dead_features is None and few.silent_features >= 5
+    assert many.dead_features == many.silent_features >= 5
+
+
+@pytest.mark.parametrize("d", [32, 300])
+def test_twins_are_those_that_all_pairs_show(d):
+    rows = torch.randn(3000, d)
+    noise = torch.linspace(0.02, 0.3, 600)[:, None] * torch.randn(600, d)
+    rows[2400:] = 3 * (rows[torch.randint(300, (600,))] + noise)
+    rows[500:502] = 0
+    units = F.normalize(rows.double(), dim=1)
+    expected = (units @ units.T).fill_diagonal_(0).amax(1) > 0.99
+    assert torch.equal(has_twin(rows), expected) and 300 < expected.sum() < 800
+
+
+def test_the_share_with_a_twin_is_reported(llama):
+    transcoder, _ = release_transcoder()
+    transcoder.W_dec.data[:12] = transcoder.W_dec.data[12:24] * 2
+    assert slt.evaluate(llama, transcoder, TOKENS, losses=False).twin_share == 24 / 96

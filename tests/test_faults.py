@@ -223,10 +223,12 @@ def test_a_result_that_appears_during_the_run_is_not_overwritten(settings_for):
 
 
 def test_a_bad_row_in_a_later_source_rewinds_the_earlier_ones(settings_for):
-    rows, path = prose(300, seed=3), write_jsonl(Path("domain.jsonl"), [*prose(20, seed=3), 7])
+    rows, path = prose(300, seed=3), write_jsonl(Path("domain.jsonl"), prose(300, seed=3))
     sae = {"calibration_tokens": 256, "domain_dataset_path": path, "domain_fraction": 0.5}
+    runner = LanguageModelSAETrainingRunner(settings_for(sae))
+    write_jsonl(Path(path), [*rows[:20], 7])  # after it was checked
     with pytest.raises(ValueError, match="line 21"):
-        train(settings_for(sae))
+        runner.run()
     write_jsonl(Path(path), rows)
     resumed = train(settings_for(sae, resume_from_checkpoint="checkpoints"))
     assert_same_weights(resumed, train(settings_for(sae, output_path="unbroken")))
@@ -279,3 +281,14 @@ def test_a_checkpoint_does_not_take_the_results_room(settings_for, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     train(settings_for(n_checkpoints=1))
     assert Path("output/cfg.json").exists() and not whole_checkpoints()
+
+
+def test_a_run_that_stops_saves_beside_its_output_if_it_must(settings_for):
+    path = write_jsonl(Path("prose.jsonl"), [*prose(40), 7])
+    runner = LanguageModelSAETrainingRunner(
+        settings_for({"calibration_tokens": 256}, dataset_path=path)
+    )
+    Path("checkpoints").touch()
+    with pytest.raises(ValueError, match="line 41"):
+        runner.run()
+    assert SAE.load_from_disk(next(Path("output-checkpoints").iterdir())).W_dec.any()

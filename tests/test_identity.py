@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,7 @@ def test_its_own_model_is_known_in_every_class_and_dtype(name, short, model_fold
     transcoder = train(short(model_name=model_folder(name)))
     kinds = [PLAIN, "TransformerBridge"]
     kinds += ["HookedTransformer"] * (
-        has_hooked_transformer() and name in ("gpt2", "llama", "qwen3")
+        has_hooked_transformer() and name in ("gpt2", "llama", "qwen2", "qwen3")
     )
     other = tiny.save_model(name, Path("other").absolute(), seed=1)
     for kind in kinds:
@@ -65,16 +66,43 @@ def test_a_bridge_in_compatibility_mode_is_still_its_model(name, options, short,
 
 
 @pytest.mark.parametrize(
-    "part", ["embed_tokens", "layers.0.self_attn.v_proj", "layers.1.mlp.down_proj"]
+    "part",
+    [
+        "embed_tokens",
+        "layers.0.self_attn.v_proj",
+        "layers.1.mlp.down_proj",
+        "layers.1.post_attention_layernorm",
+    ],
 )
-def test_a_light_fine_tuning_of_one_matrix_is_noticed(part, short):
+def test_a_light_fine_tuning_of_one_weight_is_noticed(part, short):
     transcoder, model = train(short()), tiny.model("llama")
     model.model.layers[2].mlp.up_proj.weight.data *= 2  # which changes neither x nor y
     assert slt.splice(model, transcoder)
     weight = model.model.get_submodule(part).weight.data
-    weight += 1e-4 * torch.randn_like(weight)
+    weight *= 1 + 0.01 * torch.randn_like(weight)
     with pytest.raises(ValueError, match="has other weights"):
         slt.splice(model, transcoder)
+
+
+def test_other_edits_of_the_weights_are_noticed(short):
+    transcoder, models = train(short()), [tiny.model("llama") for _ in range(4)]
+    first, second = models[0].model.layers[:2]
+    first.mlp, second.mlp = second.mlp, first.mlp
+    models[1].model.embed_tokens.weight.data[100:] += 0.1
+    models[2].model.layers[1].mlp.up_proj.weight.data[24:] = 0
+    models[3].bfloat16().half().model.layers[1].mlp.down_proj.weight.data *= 2
+    for model in models:
+        with pytest.raises(ValueError, match="has other weights"):
+            slt.splice(model, transcoder)
+    assert slt.splice(tiny.model("llama").half().float(), transcoder)
+    assert slt.splice(tiny.model("llama").bfloat16().half(), transcoder)
+
+
+def test_an_attached_transcoder_is_no_part_of_the_model(short, model_folder):
+    lower, upper = train(short({"layers": [0, 2]}, hook_name="blocks.0.mlp")).values()
+    model = slt.load_model(model_folder(), "cpu")
+    with model.saes([lower]):
+        assert slt.splice(model, upper)
 
 
 def test_every_way_in_refuses_until_the_one_call(short):
@@ -162,7 +190,18 @@ def test_commands_and_fine_tuning_load_the_revision(early, short, files, llama, 
     assert slt.splice(slt.load_model("org/model", "cpu"), moved)
 
 
-def test_a_run_resumes_on_its_commit_after_the_branch_has_moved(short):
+def test_an_earlier_versions_result_has_its_revision_among_its_settings(early, short):
+    train(short(model_name="org/model", model_from_pretrained_kwargs={"revision": "step1000"}))
+    config = json.loads((file := Path("output/cfg.json")).read_text())
+    del config["metadata"]["model_revision"], config["metadata"]["model_fingerprint"]
+    file.write_text(json.dumps(config))
+    tuned = train(short(from_pretrained_path="output", model_name="gelu-2l", output_path=None))
+    assert tuned.cfg.metadata.model_revision == early.name
+
+
+@pytest.mark.parametrize("options", [{}, {"revision": "main"}])
+def test_a_run_resumes_on_its_commit_after_the_branch_has_moved(options, short):
+    short = partial(short, model_from_pretrained_kwargs=options)
     with repository("org/model") as first:
         tiny.save_model("llama", first)
         unbroken = train(short(model_name="org/model", n_checkpoints=1, output_path=None))

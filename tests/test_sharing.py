@@ -68,9 +68,15 @@ def test_no_secret_and_no_data_path_is_saved(spelling, settings_for, files, llam
 def test_hub_names_stay_and_urls_lose_their_secrets():
     from sae_lens_transcoders.privacy import public_name
 
-    for name in ("org/corpus", "wikitext", "org/repo/blocks.3.mlp@v2", "prose.jsonl", ""):
+    for name in ("org/corpus", "wikitext", "org/repo@v2", "prose.jsonl", ""):
         assert public_name(name) == name
-    for path in (r"C:\Users\me\a.txt", "~/a.txt", "../x/a.txt", "https://me:pw@host/x/a.txt?key=1"):
+    for path in (
+        r"C:\Users\me\a.txt",
+        "~/a.txt",
+        "clients/acme/a.txt",
+        "../x/a.txt",
+        "https://me:pw@host/x/a.txt?key=1",
+    ):
         assert public_name(path) == "a.txt"
     assert public_name("https://me:pw@host") == "host"
 
@@ -197,3 +203,12 @@ def test_files_in_the_hubs_cache_are_mapped():
         released = SAE.from_pretrained("mi4toolcalling-qwen35-4b", "blocks.28.mlp")
         assert_same_weights(released, own := slt.load_transcoder(local))
         assert is_mapped(cached) and not is_mapped(local) and own.W_dec.any()
+
+
+def test_the_command_line_does_not_reach_wandb(model_folder, files):
+    flags = ["--model_name", model_folder(), "--layers", 1, "--dataset_path", files["prose"]]
+    flags += ["--training_tokens", 4096, "--model_from_pretrained_kwargs", '{"token": "hf_hidden"}']
+    python("-m", "sae_lens_transcoders", "train", *flags)
+    (uploaded,) = (file.read_bytes() for file in Path("wandb").glob("offline-*/*.wandb"))
+    assert b"prose.jsonl" in uploaded
+    assert b"hf_hidden" not in uploaded and files["prose"].encode() not in uploaded

@@ -43,7 +43,7 @@ def test_x_y_and_spliced_logits(name, kind, model_folder, monkeypatch):
     with slt.hooked(model, edit_mlp(site, lambda x, y: seen.extend([x, y]) or y)):
         clean = logits_of(model, TOKENS)
     close(seen, [x, y])
-    close([mlp_inputs(model, [site], TOKENS)[0].x, site.mlp(x)], [x, y])
+    close([mlp_inputs(lambda t: logits_of(model, t), [site], TOKENS)[0].x, site.mlp(x)], [x, y])
 
     transcoder, weights = release_transcoder()
     expected = spliced_by_hand(name, weights)

@@ -17,8 +17,10 @@ STORED = Path(__file__).parent / "stored"
 
 def the_stored_run(**changes):
     tiny.save_model("llama", "model")
+    tools = [{"name": "look", "description": "Look at one of the things that are out there"}]
+    rows = [row | {"tools": tools} for row in conversations(2)]
     sae = slt.BatchTopKTrainingTranscoderConfig(
-        d_sae=16, k=2, domain_dataset_path=write_jsonl(Path("tools.jsonl"), conversations(2))
+        d_sae=16, k=2, domain_dataset_path=write_jsonl(Path("tools.jsonl"), rows)
     )
     return sae_lens.LanguageModelSAERunnerConfig(
         sae=sae,
@@ -63,6 +65,26 @@ def test_a_checkpoint_loads_and_its_next_step_is_adams(version):
         rate = cfg.lr * state["step_sizes"][name] / (1 + done / 32) ** 0.5
         change, expected = weight - state["weights"][name], -rate * mean / (square.sqrt() + 1e-15)
         assert (change - expected).norm() < 0.01 * expected.norm(), name
+
+
+def test_a_checkpoint_with_a_fingerprint_and_seen_prefixes_resumes():
+    """The result was recorded with the checkpoint, from the run that was not broken."""
+    stored = slt.load_transcoder(STORED / "3/checkpoint")
+    assert slt.splice(tiny.model("llama"), stored)
+    cfg = the_stored_run(resume_from_checkpoint=STORED / "3/checkpoint")
+    cfg.sae.domain_fraction, cfg.training_tokens = 0.5, 1024
+    resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
+    assert resumed(torch.ones(32)).sum().item() == pytest.approx(OUTPUT, abs=1e-4)
+    assert resumed.cfg.metadata.model_fingerprint == stored.cfg.metadata.model_fingerprint
+
+
+def test_a_vector_and_a_note_keep_their_models_fingerprint():
+    vector = slt.Vector.load(STORED / "3/vector.safetensors")
+    transcoder = slt.load_transcoder(STORED / "3/converted.pt")
+    for use, what in ((slt.add_vector, vector), (slt.splice, transcoder)):
+        assert use(tiny.model("llama"), what)
+        with pytest.raises(ValueError, match="has other weights"):
+            use(tiny.model("llama", seed=1), what)
 
 
 def test_a_vector_loads():

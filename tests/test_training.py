@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -219,7 +220,7 @@ def test_weighted_sources_and_held_out_prompts(settings_for, files):
 
 
 def test_dead_features_are_counted_and_revived(settings_for):
-    weights = random_weights(d_sae=128)
+    weights = random_weights()
     weights["b_enc"] += 2
     weights["b_enc"][:40] = -1e3
     start = save_release("start.pt", weights, k=8)
@@ -229,7 +230,7 @@ def test_dead_features_are_counted_and_revived(settings_for):
             "dead_feature_window": 5,
             "output_path": str(revive),
         }
-        train(settings_for({"revive_dead_features": revive}, **options))
+        train(settings_for({"revive_dead_features": revive, "d_sae": 0}, **options))
     assert metrics("None")["last_step"]["dead_features"] >= 40
     assert metrics("True")["last_step"]["dead_features"] < 5
 
@@ -345,6 +346,9 @@ def test_wandb_gets_transcoder_metrics(settings_for, monkeypatch, llama):
         ({"domain_dataset_path": "a", "domain_fraction": 5}, {}, "must be from 0 to 1"),
         ({"domain_dataset_path": "missing.jsonl"}, {}, "no file missing.jsonl"),
         ({"domain_dataset_path": "empty.jsonl"}, {}, "empty.jsonl has no tokens"),
+        ({"domain_dataset_path": "late.jsonl"}, {}, "late.jsonl, line 201"),
+        ({"eval_dataset_paths": ["late.jsonl"]}, {}, "late.jsonl, line 201"),
+        ({"template_date": "May 5"}, {}, "template_date must be as in"),
         ({"sources": [{"path": "a", "wieght": 1}]}, {}, "a path and a weight"),
         ({"sources": [{"path": "a", "weight": 2}]}, {}, "add up to 2"),
         ({"eval_dataset_paths": ["empty.jsonl"]}, {}, "empty.jsonl has no tokens"),
@@ -373,6 +377,7 @@ def test_bad_settings_are_refused_before_the_model_loads(
         slt.TranscoderTrainingRunner, "_load_model", lambda _: pytest.fail("loaded")
     )
     Path("empty.jsonl").touch()
+    write_jsonl(Path("late.jsonl"), [*conversations(200), {"messages": [{"role": "robot"}]}])
     save_release("taken/cfg.json", {})
     save_release("relu.pt", random_weights(d_sae=128))
     with pytest.raises((ValueError, OSError), match=complaint):
@@ -401,7 +406,7 @@ def test_probes_are_left_out_of_the_only_source(settings_for, files):
 
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_evaluations_count_the_tokens_that_training_does(as_chat, settings_for, llama):
-    texts = ["abcdefghij" * 3 + "k"] * 2  # with BOS, one context each
+    texts = ["abcdefghij" * 3 + "k"]  # with BOS, one context
     held_out = write_jsonl(Path("held-out.jsonl"), [{"text": text} for text in texts])
     layout = {"seqpos_slice": (10, None), "disable_concat_sequences": True}
     layout |= {"use_chat_formatting": as_chat, "is_dataset_tokenized": False}
@@ -409,8 +414,9 @@ def test_evaluations_count_the_tokens_that_training_does(as_chat, settings_for, 
     chat = [{"role": "user", "content": texts[0]}]
     rendered = tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     n_tokens = len(rendered) if as_chat else 32
-    assert metrics()["evaluations"][0]["n_tokens"] == 2 * (n_tokens - 10)
+    assert metrics()["evaluations"][0]["n_tokens"] == n_tokens - 10
     assert slt.evaluate(llama, transcoder, texts[:1]).n_tokens == n_tokens - 10
+    assert slt.profile_features(llama, transcoder, [0], [[5, 6, 7]]).n_tokens == 2
 
 
 @pytest.mark.parametrize(("flags", "d_sae"), [([], 16 * 32), (["--d_sae", "1024"], 1024)])
@@ -433,3 +439,20 @@ def test_a_resumed_run_logs_to_the_same_wandb_run(settings_for, monkeypatch):
     train(settings_for(logger=LoggingConfig(), n_checkpoints=1, output_path=None))
     train(settings_for(logger=LoggingConfig(), resume_from_checkpoint="checkpoints"))
     assert runs[1] == (runs[0][0], "allow")
+
+
+@pytest.mark.parametrize("n_words", [1, 6])
+def test_no_two_features_start_as_copies_in_a_corpus_that_repeats(n_words, settings_for):
+    rows = [[tiny.BOS, *range(65, 65 + 4 * n_words)]] * 50
+    transcoder = train(
+        settings_for({"d_sae": 512}, training_tokens=512, lr=1e-12), override_dataset=rows
+    )
+    units = torch.nn.functional.normalize(transcoder.W_dec, dim=1)
+    assert (units @ units.T).fill_diagonal_(0).max() < 0.99
+
+
+def test_a_run_says_what_it_found_in_each_source(settings_for, files, capsys):
+    train(settings_for({"domain_dataset_path": files["tools"], "domain_fraction": 0.5}))
+    found = r"30 rows \(messages 30\), [\d,]+ tokens, 90 turns, 30 calls, 30 tools; \d\d% of"
+    assert re.search(f"domain: {found}.*Saved to", capsys.readouterr().err, re.DOTALL)
+    assert metrics()["found_by_source"]["domain"]["totals"]["calls"] == 30

@@ -129,7 +129,7 @@ def _untrained(name):
         case "qwen3":
             return tf.Qwen3ForCausalLM(tf.Qwen3Config(**text, head_dim=8))
         case "gemma2":
-            return tf.Gemma2ForCausalLM(tf.Gemma2Config(**text, head_dim=8))
+            return tf.Gemma2ForCausalLM(tf.Gemma2Config(**text, head_dim=8, sliding_window=48))
         case "gemma3_text":
             return tf.Gemma3ForCausalLM(tf.Gemma3TextConfig(**text, head_dim=8))
         case "gemma3":
@@ -151,14 +151,18 @@ def _untrained(name):
             return tf.Qwen3_5ForConditionalGeneration(config)
         case "granite":
             return tf.GraniteForCausalLM(tf.GraniteConfig(**granite))
-        case "granite4":
+        case "granite4" | "granite4_mamba":
             config = tf.GraniteMoeHybridConfig(
                 **granite,
                 shared_intermediate_size=48,
                 num_local_experts=0,
-                layer_types=["attention"] * N_LAYERS,
+                layer_types=[
+                    "mamba" if "mamba" in name and i % 2 else "attention" for i in range(N_LAYERS)
+                ],
                 position_embedding_type="rope",
                 mamba_n_heads=4,
+                mamba_d_state=8,
+                mamba_chunk_size=32,
             )
             return tf.GraniteMoeHybridForCausalLM(config)
         case "mistral3":

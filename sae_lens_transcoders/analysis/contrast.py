@@ -6,7 +6,7 @@
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -151,8 +151,9 @@ class Contrast:
     def fit_vector(self, seen: Observation, layer: int) -> Vector:
         """The mean of clean less corrupt, (d_model,), at the input of a block."""
         difference = seen.clean.block_input[:, layer] - seen.corrupt.block_input[:, layer]
-        own = ModelIdentity.of(self.model, layer)
-        return Vector(difference.mean(0), layer, public_name(own.name or ""), *astuple(own)[1:])
+        own = ModelIdentity.of(self.model, layer).to_metadata()
+        facts: dict[str, Any] = own | {"model_name": public_name(own["model_name"])}
+        return Vector(difference.mean(0), layer, **facts)
 
     def _run(
         self,

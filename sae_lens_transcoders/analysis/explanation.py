@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -87,12 +87,12 @@ def explain(
         max_tokens: How much of that corpus to read.
         progress: Show progress bars.
     """
-    pairs = read_pairs(pairs, tokenizer_of(model))
+    layers = by_layer(model, transcoders)
+    pairs = read_pairs(pairs, tokenizer_of(model), template_date_of(layers.values()))
     if layer is not None:
         block_input_hook(model, layer := operator.index(layer))
     if data is not None and not isinstance(data, Iterator):
-        Source(data).try_reading()
-    layers = by_layer(model, transcoders)
+        Source.of(data).try_reading()
     contrast = Contrast(model, pairs, token, progress, layers.values())
 
     training = causal.usable(contrast.observe(), screen, "training")
@@ -152,6 +152,11 @@ def explain(
     except torch.OutOfMemoryError:
         result.notes.append("There was not enough memory to trace a circuit.")
     return replace(result, profiles=profiles, circuit=circuit)
+
+
+def template_date_of(transcoders: Iterable[Transcoder]) -> str | None:
+    """The one that they were trained with, if any says."""
+    return next(filter(None, (one.cfg.metadata.template_date for one in transcoders)), None)
 
 
 def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:

@@ -7,6 +7,7 @@ several calls together to edit several layers.
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ from sae_lens_transcoders.models.positions import (
     before_padding,
     special_ids,
 )
-from sae_lens_transcoders.models.running import Hook, as_batch, mlp_inputs
+from sae_lens_transcoders.models.running import Hook, as_batch, logits_of, mlp_inputs
 from sae_lens_transcoders.models.sites import site_of
 
 Amounts = Mapping[int, float | Tensor]
@@ -130,7 +131,7 @@ def read_features(
     choose = PositionMask(model, slice(None) if is_all else positions)
     if attention_mask is None:
         attention_mask = before_padding(tokens, *special_ids(model)).long()
-    (seen,) = mlp_inputs(model, [site], tokens, attention_mask)
+    (seen,) = mlp_inputs(partial(logits_of, model, mask=attention_mask), [site], tokens)
     mask = choose(seen.x)
     return Features(sparse_code(transcoder, seen.x[mask]), mask.cpu(), site.layer)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sae_lens_transcoders.analysis.codes import activations_of, checked_features, decoder_rows
 from sae_lens_transcoders.analysis.corpus import Corpus
 from sae_lens_transcoders.analysis.hooks import by_layer
-from sae_lens_transcoders.data.contexts import TokenBatch
+from sae_lens_transcoders.data.batches import TokenBatch
 from sae_lens_transcoders.data.documents import token_texts
 from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.models.parts import Model, device_of, name_of, readout_of
@@ -90,10 +90,14 @@ def profile_features(
         _Watch(site_of(model, layers[layer]), layers[layer], numbers, n_contexts)
         for layer, numbers in sorted(features.items())
     ]
-    corpus, n_tokens = Corpus(data, model, watches[0].transcoder, context_size, max_tokens), 0
+    # A feature also fires on tokens that were kept out of its training.
+    everywhere = {"seqpos_slice": None, "exclude_special_tokens": None}
+    first = watches[0].transcoder
+    corpus = Corpus(data, model, first, context_size, max_tokens, max(features), **everywhere)
+    n_tokens = 0
     with without_dropout(model):
-        for batch in corpus.batches(2048, progress):
-            inputs = mlp_inputs(model, [watch.site for watch in watches], batch.tokens)
+        for batch, forward in corpus.batches(2048, progress):
+            inputs = mlp_inputs(forward, [watch.site for watch in watches], batch.tokens)
             for watch, seen in zip(watches, inputs, strict=True):
                 watch.add(batch, seen)
             n_tokens += int(batch.counted.sum())
@@ -134,10 +138,9 @@ class _Watch:
                 continue
             end = min(place + TOKENS_AFTER, int(batch.counted[row].nonzero().max())) + 1
             window = slice(max(0, place - TOKENS_BEFORE), end)
-            key, found = (
-                tuple(batch.tokens[row, window].tolist()),
-                activations[row, window, slot].tolist(),
-            )
+            before = batch.prefix[max(0, len(batch.prefix) + place - TOKENS_BEFORE) :]
+            key = (*before, *batch.tokens[row, window].tolist())
+            found = [0.0] * len(before) + activations[row, window, slot].tolist()
             best[key] = max(found, best.get(key, found), key=max)
             self._best[slot] = dict(
                 heapq.nlargest(self._keep, best.items(), key=lambda e: max(e[1]))

@@ -16,11 +16,10 @@ def run(args: Namespace) -> None:
     transcoder = load_transcoder(args.transcoder, device, layer=args.layer, k=args.k)
     card = _card(transcoder.cfg.metadata)
     require_own_decoder(transcoder.cfg.metadata)
-    options.model_source(args, [transcoder])
     if not (sources := args.data or (card and [transcoder.cfg.metadata.dataset_path])):
         raise ValueError("Pass --data, with a file or a hub data set.")
     for source in sources:
-        Source(source).try_reading()
+        Source.of(source).try_reading()
     model = options.model(args, [transcoder])
     results = [
         evaluate(
@@ -37,7 +36,8 @@ def run(args: Namespace) -> None:
     if args.json:
         print_json([result | ({"card": card} if card else {}) for result in results])
     else:
-        print_evaluations(results + ([card] if card else []))
+        columns = [result | {"data": name} for result, name in zip(results, sources, strict=True)]
+        print_evaluations(columns + ([card] if card else []))
 
 
 def _card(metadata: Any) -> dict[str, Any] | None:

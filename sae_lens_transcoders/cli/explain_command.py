@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from sae_lens_transcoders.analysis.contrast import token_id
+from sae_lens_transcoders.analysis.explanation import template_date_of
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_explanation
+from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
-from sae_lens_transcoders.data.rows import Source, parse_json
+from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.models.loading import load_tokenizer
 from sae_lens_transcoders.report.pages import explain, require_unused
 
@@ -17,9 +19,10 @@ def run(args: Namespace) -> None:
     transcoders = options.transcoders(args, args.transcoders)
     name, revision = options.model_source(args, transcoders)
     tokenizer = load_tokenizer(name, revision=revision)
-    pairs, token = _pairs(args, tokenizer), token_id(tokenizer, args.token)
+    pairs = _pairs(args, tokenizer, template_date_of(transcoders))
+    token = token_id(tokenizer, args.token)
     if args.data:
-        Source(args.data).try_reading()
+        Source.of(args.data).try_reading()
     result = explain(
         options.model(args, transcoders, exact=True),
         pairs,
@@ -38,14 +41,14 @@ def run(args: Namespace) -> None:
     print(f"The report is {report}", file=sys.stderr)
 
 
-def _pairs(args: Namespace, tokenizer: Any) -> list[Pair]:
+def _pairs(args: Namespace, tokenizer: Any, date: str | None) -> list[Pair]:
     if args.pairs:
         if args.clean_verbs or args.corrupt_verbs or args.tools or args.system:
             raise ValueError("Verbs, --tools and --system go with --requests, not with --pairs.")
-        return read_pairs(args.pairs, tokenizer)
+        return read_pairs(args.pairs, tokenizer, date)
     tools = args.tools and _read_tools(Path(args.tools))
     requests, verbs = read_requests(args.requests), (args.clean_verbs, args.corrupt_verbs)
-    return build_pairs(tokenizer, requests, *verbs, tools, args.system)
+    return build_pairs(tokenizer, requests, *verbs, tools, args.system, date)
 
 
 def _read_tools(file: Path) -> list[Any]:

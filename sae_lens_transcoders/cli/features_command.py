@@ -13,7 +13,7 @@ from sae_lens_transcoders.report.pages import profile_features, require_unused
 
 def run(args: Namespace) -> None:
     require_unused(args.out)
-    Source(args.data).try_reading()
+    Source.of(args.data).try_reading()
     transcoders = options.transcoders(args, args.transcoders)
     features = _by_layer(args.features, transcoders)
     result = profile_features(

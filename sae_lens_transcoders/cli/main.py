@@ -11,6 +11,7 @@ from typing import NoReturn
 from sae_lens_transcoders.suggestions import did_you_mean
 
 _TRANSCODER = "a file or folder in any format, RELEASE/ID, or ORG/REPO[/PATH] on the hub"
+_DATA = "a file, folder, glob or hub data set, which may end in #subset=NAME,split=NAME"
 _TRANSCODERS = f"each {_TRANSCODER}; or a folder of several, or a whole RELEASE"
 
 
@@ -49,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         ("list", _json, "show the released transcoders"),
         ("inspect", _inspect, "describe a transcoder, or a folder of them"),
         ("convert", _convert, "write transcoders in another format"),
+        ("preview", _preview, "show rows of data as the model will read them"),
         ("eval", _eval, "measure a transcoder on one or more corpora"),
         ("explain", _explain, "find the vector and the features behind a contrast of prompts"),
         ("features", _features, "show where features fire, and which tokens they promote"),
@@ -86,6 +88,15 @@ def _convert(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", help="for a source that does not name its model")
 
 
+def _preview(command: argparse.ArgumentParser) -> None:
+    command.add_argument("data", help=_DATA)
+    command.add_argument("--model", required=True, help="only its tokenizer is loaded")
+    command.add_argument("--revision", help="of the model")
+    command.add_argument("--rows", type=int, help="by default 3, or with --json all of a file")
+    command.add_argument("--template_date", help="what the chat template takes for today")
+    _json(command)
+
+
 def _source(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoder", help=_TRANSCODER)
     command.add_argument("--layer", type=int, help="picks one from a folder or a release")
@@ -98,7 +109,7 @@ def _eval(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--data",
         action="append",
-        help="a file or a hub data set; repeat it to compare. A release defaults to its card's",
+        help=f"{_DATA}; repeat it to compare. A release defaults to its card's",
     )
     command.add_argument("--context_size", type=int, help="by default, the transcoder's own")
     command.add_argument("--no_losses", action="store_true", help="skip loss and KL: much faster")
@@ -128,7 +139,7 @@ def _features(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoders", nargs="+", help=_TRANSCODERS)
     _k(command)
     command.add_argument("--features", nargs="+", required=True, help="as N, or as LAYER:N")
-    command.add_argument("--data", required=True, help="a file or a hub data set")
+    command.add_argument("--data", required=True, help=_DATA)
     command.add_argument("--out", required=True, help="a folder for the report")
     command.add_argument("--contexts", type=int, default=8, help="how many for each feature")
     command.add_argument("--context_size", type=int, help="by default, the transcoder's own")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sae_lens import Transcoder
 
+from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
@@ -15,6 +16,7 @@ from sae_lens_transcoders.models.loading import (
     hub_name,
     load_config,
     load_to_measure,
+    pinned,
     usable_device,
 )
 from sae_lens_transcoders.models.parts import Model
@@ -35,7 +37,18 @@ def model_source(args: Namespace, loaded: Sequence[Transcoder]) -> tuple[str, st
     if not (name := args.model or next((one.name for one in own if one.name), None)):
         raise ValueError("No transcoder names its model: pass --model.")
     name = hub_name(name)
-    return name, args.revision or next(filter(None, (one.revision_for(name) for one in own)), None)
+    if args.revision and Path(name).exists():
+        raise ValueError(f"{name} is a local folder, which has no --revision.")
+    commit = next(filter(None, (one.revision_for(name) for one in own)), None)
+    try:
+        return name, pinned(name, {"revision": args.revision or commit}).get("revision")
+    except OSError as error:
+        if commit and not args.revision:
+            error.add_note(
+                f"The transcoder's model is at commit {commit}. If a later one has the same "
+                "weights, pass --revision main."
+            )
+        raise
 
 
 def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) -> Model:
@@ -57,7 +70,7 @@ def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) ->
 def max_tokens(args: Namespace, source: str) -> int | None:
     if args.max_tokens is not None:
         return args.max_tokens
-    return None if Path(source).is_file() else HUB_TOKENS
+    return None if Source.of(source).is_local else HUB_TOKENS
 
 
 def save_report(args: Namespace, page: Page) -> Path:

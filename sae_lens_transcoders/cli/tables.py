@@ -14,10 +14,14 @@ _EVALUATION_ROWS = {
     "tokens_left_out": "Tokens left out",
     "variance_explained": "Variance explained (per channel)",
     "variance_explained_release": "Variance explained (release)",
+    "n_turn_starts": "Starts of the assistant's turn",
+    "variance_explained_turn_starts": "  variance explained there",
     "l0": "L0",
     "n_features": "Features",
+    "silent_features": "  silent on this text",
     "dead_features": "  dead",
     "dense_features": "  dense",
+    "twin_share": "  share with a twin",
     "loss_clean": "Loss, clean",
     "loss_spliced": "Loss, spliced",
     "loss_ablated": "Loss, ablated",
@@ -38,6 +42,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     if not console.is_terminal:
         console.width = 240  # a pipe has no width to wrap to
     console.print(table)
+
+
+def print_text(title: str, text: str) -> None:
+    """Line by line, with control characters spelled out, so that a terminal does not obey them."""
+    print(f"--- {_cell(title)}", *map(_cell, text.split("\n")), "", sep="\n")
 
 
 def print_evaluations(columns: Sequence[dict[str, Any]]) -> None:

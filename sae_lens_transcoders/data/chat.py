@@ -1,123 +1,149 @@
-"""Conversations in the OpenAI shape, rendered by the model's own chat template."""
+"""Turn a conversation into the tokens that one model reads, whole or not at all."""
 
+import inspect
+import json
 import re
-import warnings
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from sae_lens_transcoders.data import mistral
-from sae_lens_transcoders.data.rows import parse_json
+from sae_lens_transcoders.data.conversation import Conversation, Message
+from sae_lens_transcoders.data.omissions import omitted_parts
+from sae_lens_transcoders.models.prefix import common_length
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-
-
-def read_messages(messages: Any) -> list[dict[str, Any]]:
-    """Messages as chat templates expect them: text content, and call arguments as objects."""
-    messages = _parsed(messages, "`messages`")
-    if not isinstance(messages, list) or not messages:
-        raise ValueError("`messages` is not a list of messages")
-    return [_message(message) for message in messages]
-
-
-def render(
-    tokenizer: Any, messages: list[dict[str, Any]], tools: Any = None, **options: Any
-) -> list[int]:
-    """Token ids. If the model is to speak next, they end where its answer would start."""
-    tools = _parsed(tools or [], "`tools`")
-    tools = [_parsed(tool, "a tool") for tool in tools] if isinstance(tools, list) else [None]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError("`tools` is not a list of objects")
-    if not (tokenizer.chat_template or mistral.is_mistral(tokenizer)):
-        raise ValueError("it is a conversation, but the model's tokenizer has no chat template")
-    try:
-        if mistral.is_mistral(tokenizer):
-            tokenizer = mistral.for_any_conversation(tokenizer)
-            (messages, tools), options = mistral.conforming(messages, tools), {}
-        tokens = tokenizer.apply_chat_template(
-            messages,
-            tools=tools or None,
-            add_generation_prompt=messages[-1]["role"] != "assistant",
-            return_dict=False,
-            **options,
-        )
-    except Exception as error:  # a template can raise anything
-        raise ValueError(f"the chat template refuses it ({error})") from None
-    _warn_of_omissions(tokenizer.decode(tokens), messages, tools)
-    return tokens
+DEFAULT_DATE = "2026-05-05"
+"""What a template takes for today. It is the date in the release's own prompts."""
+_GRANITE_CALL = "<|tool_call|>"
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+"""How a template asks for the date. transformers lets no function be passed in its place."""
+_NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+_NOT_VARIABLES -= {"documents"}
 
 
-def _warn_of_omissions(text: str, messages: list[dict[str, Any]], tools: list[Any]) -> None:
-    """A template skips in silence what its model was not trained to read."""
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
-    parts = [("tools", tool.get("function", tool).get("name", "")) for tool in tools]
-    parts += [("tool calls", call["function"]["name"]) for call in calls]
-    # Not the assistant's text: many templates drop its earlier reasoning on purpose.
-    parts += [(f"{m['role']} turns", m["content"]) for m in messages if m["role"] != "assistant"]
-    for kind, part in parts:
-        if (word := re.search(r"[A-Za-z]+", str(part))) and word[0] not in text:
-            warnings.warn(f"The model's chat template leaves out {kind}.", stacklevel=1)
+class ChatTemplate:
+    """A model's template, with the forms that it leaves to its caller, and a fixed date."""
+
+    def __init__(self, tokenizer: Any, date: str | None = None, **variables: Any) -> None:
+        """`variables` are defaults, which a row's `chat_template_kwargs` outrank."""
+        try:
+            self._today = datetime.fromisoformat(str(date or DEFAULT_DATE))
+        except ValueError:
+            raise ValueError(f"template_date must be as in {DEFAULT_DATE}, not {date}.") from None
+        self.tokenizer, self._is_mistral = tokenizer, mistral.is_mistral(tokenizer)
+        self._variables = variables
+        self._source = "" if self._is_mistral else str(tokenizer.chat_template or "")
+
+    def tokens(self, conversation: Conversation) -> list[int]:
+        """If the model is to speak next, they end where its answer would start."""
+        if not (self._source or self._is_mistral):
+            raise ValueError("it is a conversation, but the model's tokenizer has no chat template")
+        if reserved := _NOT_VARIABLES & set(conversation.options):
+            raise ValueError(f"`chat_template_kwargs` cannot set {min(reserved)}")
+        tokens = self._unchecked_tokens(conversation)
+        if omitted := omitted_parts(conversation, self._text):
+            more = f", and {len(omitted) - 3} more" if omitted[3:] else ""
+            raise ValueError(f"the model's chat template leaves out {', '.join(omitted[:3])}{more}")
+        return tokens
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def turn_starts(self, tokens: list[int]) -> list[int]:
+        """The positions from which the model predicts the first token of an assistant's turn."""
+        if self._is_mistral:
+            return mistral.turn_starts(self.tokenizer, tokens)
+        starts = []
+        for at in (at for at, token in enumerate(tokens) if token in self._first_tokens):
+            lengths = [len(one) for one in self._openings if tokens[at : at + len(one)] == one]
+            starts += [at + max(lengths) - 1] if lengths else []
+        return starts
+
+    def user_turn_pattern(self) -> re.Pattern[str] | None:
+        """Finds the user's turns in rendered text, by the marks that are around them."""
+        try:
+            two, three = (self._text(_dialogue(*["@0@", "@1@", "@2@"][:n]), False) for n in (2, 3))
+        except ValueError:  # no template, so nothing was rendered by one
+            return None
+        answer_end = two.partition("@1@")[2].strip()
+        between, _, closing = three.partition("@1@")[2].partition("@2@")
+        if not (opening := between.strip().removeprefix(answer_end).strip()):
+            return None
+        ending = re.escape(closing.split()[0]) if closing.strip() else "$"
+        return re.compile(f"{re.escape(opening)}(.*?)(?:{ending}|$)", re.DOTALL)
+
+    @cached_property
+    def _openings(self) -> list[list[int]]:
+        """Of an assistant's turn. With thinking, a coming, a last and an earlier one all differ."""
+        try:
+            n_before = len(self.encode(self._text(_dialogue("a"), False)))
+            openings = [self._unchecked_tokens(_dialogue("a"))[n_before:]]
+            for later in ([], ["b"]):
+                both = [self._unchecked_tokens(_dialogue("a", answer, *later)) for answer in "xy"]
+                openings.append(both[0][n_before : common_length(both)])
+        except ValueError:
+            return []
+        return [opening for opening in openings if opening]
+
+    @cached_property
+    def _first_tokens(self) -> set[int]:
+        return {opening[0] for opening in self._openings}
+
+    def _unchecked_tokens(self, conversation: Conversation) -> list[int]:
+        rendered = self._rendered(conversation, True)
+        return self.encode(rendered) if isinstance(rendered, str) else rendered
+
+    def _text(self, conversation: Conversation, may_prompt: bool = True) -> str:
+        rendered = self._rendered(conversation, may_prompt)
+        return rendered if isinstance(rendered, str) else self.tokenizer.decode(rendered)
+
+    def _rendered(self, conversation: Conversation, may_prompt: bool) -> str | list[int]:
+        messages = conversation.messages
+        if "developer" not in self._source:
+            messages = _developer_as_system(messages)
+        if _GRANITE_CALL in self._source and "tool_calls" not in self._source:
+            messages = list(map(_with_granites_calls, messages))
+        try:
+            if self._is_mistral:
+                return mistral.tokens_of(self.tokenizer, replace(conversation, messages=messages))
+            source = self.tokenizer.get_chat_template(tools=conversation.tools or None)
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=_CLOCK.sub(lambda call: repr(self._today.strftime(call[2])), source),
+                tools=conversation.tools or None,
+                add_generation_prompt=may_prompt and messages[-1]["role"] != "assistant",
+                tokenize=False,
+                **self._variables | conversation.options,
+            )
+            text.encode()  # half a surrogate pair passes JSON, but no tokenizer
+        except Exception as error:  # a template can raise anything
+            raise ValueError(f"the chat template refuses it ({error!s:.300})") from None
+        return text
 
 
-def user_turn_pattern(tokenizer: Any) -> re.Pattern[str] | None:
-    """Finds the user's turns in rendered text, by the marks that the template puts around them."""
-    turns = [{"role": r, "content": f"@{i}@"} for i, r in enumerate(["user", "assistant", "user"])]
-    if mistral.is_mistral(tokenizer):
-        tokenizer = mistral.for_any_conversation(tokenizer)
-    try:
-        two, three = (
-            tokenizer.decode(tokenizer.apply_chat_template(turns[:n], return_dict=False))
-            for n in (2, 3)
-        )
-    except Exception:  # no template, so nothing was rendered by one
-        return None
-    answer_end = two.partition("@1@")[2].strip()
-    between, _, closing = three.partition("@1@")[2].partition("@2@")
-    opening = between.strip().removeprefix(answer_end).strip()
-    if not opening:
-        return None
-    ending = re.escape(closing.split()[0]) if closing.strip() else "$"
-    return re.compile(f"{re.escape(opening)}(.*?)(?:{ending}|$)", re.DOTALL)
+def _dialogue(*texts: str) -> Conversation:
+    roles = ("user", "assistant")
+    return Conversation([{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)])
 
 
-def _parsed(value: Any, name: str) -> Any:
-    return parse_json(value, name) if isinstance(value, str) else value
+def _developer_as_system(messages: list[Message]) -> list[Message]:
+    """It joins any system turn beside it, since many templates take only one."""
+    result = []
+    for _, neighbours in groupby(messages, key=lambda m: m["role"] in ("system", "developer")):
+        group = list(neighbours)
+        if any(message["role"] == "developer" for message in group):
+            group = [{"role": "system", "content": "\n\n".join(m["content"] for m in group)}]
+        result += group
+    return result
 
 
-def _message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict):
-        raise ValueError("a message is not an object")
-    message = {key.lower(): value for key, value in message.items() if value is not None}
-    if "role" not in message:
-        raise ValueError(f"a message has {list(message)}, but needs `role` and `content`")
-    if "function_call" in message:
-        message.setdefault("tool_calls", [message.pop("function_call")])
-    role = str(message.get("role")).strip().lower()
-    if role not in _ROLES:
-        raise ValueError(f"a message's role is {message.get('role')!r}, not one of {_ROLES}")
-    calls = _parsed(message.pop("tool_calls", None) or [], "`tool_calls`")
-    if "content" not in message and not calls:
-        raise ValueError("a message has neither `content` nor `tool_calls`")
-    message |= {"role": role, "content": _text(message.get("content", ""))}
-    return message | ({"tool_calls": [_call(call) for call in calls]} if calls else {})
-
-
-def _text(content: Any) -> str:
-    match content:
-        case str():
-            return content
-        case list() if all(isinstance(part, dict) and "text" in part for part in content):
-            return "".join(str(part["text"]) for part in content)
-    raise ValueError("a message's content is not text")
-
-
-def _call(call: Any) -> dict[str, Any]:
-    match call:
-        case {"function": {"name": str()} as function}:
-            outer = call
-        case {"name": str()}:
-            outer, function = {"type": "function"}, call
-        case _:
-            raise ValueError("a tool call names no function")
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's `arguments`")
-    if not isinstance(arguments, dict):
-        raise ValueError("a tool call's `arguments` are not an object")
-    return {**outer, "function": {**function, "arguments": arguments}}
+def _with_granites_calls(message: Message) -> Message:
+    """Granite 3's template prints only the content, at whose end the model writes its calls."""
+    if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
+        return message
+    written = json.dumps(calls, ensure_ascii=False, separators=(",", ":"), default=str)
+    return message | {"content": f"{message['content']}{_GRANITE_CALL}{written}"}

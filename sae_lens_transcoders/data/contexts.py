@@ -7,25 +7,31 @@ packed. A conversation is one context, whole and alone.
 import weakref
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import accumulate, dropwhile, islice
+from functools import cached_property
+from itertools import dropwhile, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from sae_lens.pretokenize_runner import get_special_token_from_cfg
 from sae_lens.util import get_special_token_ids
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from sae_lens_transcoders.data.census import Census
+from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.documents import Document, naming, read_document
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
+from sae_lens_transcoders.data.repeats import SeenPrefixes
 from sae_lens_transcoders.data.rows import Row, Source
 
 
 class Context(NamedTuple):
     tokens: list[int]
     is_conversation: bool = False
+    n_repeated: int = 0
+    """How many of its first tokens an earlier conversation of this pass also started with."""
 
 
 def start_token(tokenizer: Any) -> int | None:
@@ -53,6 +59,7 @@ class Layout:
     text_as_chat: bool = False
     positions: tuple[int | None, ...] = (None,)
     excluded_ids: tuple[int, ...] = ()
+    date: str | None = None
 
     def __post_init__(self) -> None:
         if not 2 <= self.context_size <= self.max_positions:
@@ -78,7 +85,32 @@ class Layout:
             text_as_chat=bool(settings.get("use_chat_formatting")),
             positions=tuple(settings.get("seqpos_slice") or (None,)),
             excluded_ids=tuple(get_special_token_ids(tokenizer) if excluded is True else excluded),
+            date=settings.get("template_date"),
         )
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.date)
+
+    def document_in(self, row: Row, source: Source, census: Census) -> Document | None:
+        """Adds it to the census. None for a bad row that the source says to skip."""
+        try:
+            with naming(row):
+                document = read_document(row, self.template, self.text_as_chat)
+                if document.kind == "conversation" and len(document.tokens) > self.max_positions:
+                    raise ValueError(
+                        f"the conversation has {len(document.tokens)} tokens, and the model reads "
+                        f"only {self.max_positions}"
+                    )
+        except ValueError as error:
+            if source.bad_rows == "skip":
+                census.totals["skipped"] += 1
+                return None
+            if isinstance(source.data, str | Path):
+                error.add_note("To leave such rows out, end the source's name in #bad_rows=skip.")
+            raise
+        census.add(document)
+        return document
 
     def counted(self, context: Context, left_out: Counter[str]) -> Tensor:
         """(position,): which tokens count. Adds the others to `left_out`, by reason."""
@@ -87,6 +119,7 @@ class Layout:
         if not context.is_conversation:  # where these same ids mark the turns
             reasons["bos"] = _among(tokens, start_token(self.tokenizer), self.separator)
             reasons["padding"] = _among(tokens, self.tokenizer.pad_token_id)
+        reasons["repeated"] = torch.arange(len(tokens)) < context.n_repeated
         reasons["by_request"] = torch.ones(len(tokens), dtype=torch.bool)
         reasons["by_request"][slice(*self.positions)] = False
         reasons["by_request"] |= _among(tokens, *self.excluded_ids)
@@ -107,12 +140,14 @@ class ContextStream:
     def __init__(self, source: Source, layout: Layout, held_out: HeldOutPrompts | None = None):
         self.source, self._layout, self._held_out = source, layout, held_out
         self.rows_read = self.rows_left_out = 0
+        self.census = Census()
         self._rows = source.__iter__()
         weakref.finalize(self, self._rows.close)  # at exit, while `datasets` is still whole
         self._last_row: Row | None = None
         self._last_checksum: int | None = None
         self._ready: deque[Context] = deque()
         self._open: list[int] = []
+        self._seen = SeenPrefixes()
 
     def __iter__(self) -> Iterator[Context]:
         return self
@@ -134,12 +169,17 @@ class ContextStream:
             "last_row": self._checksum(),
             "ready": list(self._ready),
             "open": list(self._open),
+            "census": self.census.to_dict(),
+            "seen": self._seen.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rows_read, self.rows_left_out = state["rows_read"], state["rows_left_out"]
         self._ready = deque(Context(*context) for context in state["ready"])
         self._open = list(state["open"])
+        if "seen" in state:  # from checkpoint version 3 on
+            self._seen.load_state_dict(state["seen"])
+            self.census = Census.from_dict(state["census"])
         for row in islice(self._rows, self.rows_read):
             self._last_row, self._last_checksum = row, None
         if self._checksum() != state["last_row"]:
@@ -154,12 +194,12 @@ class ContextStream:
     def _read(self, row: Row) -> None:
         self.rows_read += 1
         self._last_row, self._last_checksum = row, None
-        with naming(row):
-            document = read_document(row, self._layout.tokenizer, self._layout.text_as_chat)
-            if self._held_out and self._held_out.repeated_by(row):
-                self.rows_left_out += 1
-            elif document.tokens:
-                self._add(document)
+        if (document := self._layout.document_in(row, self.source, self.census)) is None:
+            return
+        if self._held_out and self._held_out.repeated_by(document.content):
+            self.rows_left_out += 1
+        elif document.tokens:
+            self._add(document)
 
     def _add(self, document: Document) -> None:
         layout, tokens = self._layout, document.tokens
@@ -169,13 +209,9 @@ class ContextStream:
             tokens = _without_left_padding(tokens, layout.tokenizer)
             starts = range(0, len(tokens), layout.context_size)
             self._ready.extend(Context(tokens[i : i + layout.context_size]) for i in starts)
-        elif len(tokens) <= layout.max_positions:
-            self._ready.append(Context(tokens, is_conversation=True))
         else:
-            raise ValueError(
-                f"the conversation has {len(tokens)} tokens, and the model reads only "
-                f"{layout.max_positions}"
-            )
+            self._ready.append(Context(tokens, True, n_repeated := self._seen.add(tokens)))
+            self.census.totals["repeated"] += n_repeated
 
     def _pack(self, tokens: list[int]) -> None:
         layout, done = self._layout, 0
@@ -203,35 +239,3 @@ def _without_left_padding(tokens: list[int], tokenizer: Any) -> list[int]:
     pad = tokenizer.pad_token_id
     real = list(dropwhile(lambda token: token == pad, tokens))
     return [pad, *real] if tokens[0] == pad == start_token(tokenizer) else real
-
-
-class TokenBatch(NamedTuple):
-    tokens: Tensor
-    """(batch, position), padded on the right"""
-    counted: Tensor
-    """(batch, position)"""
-
-
-def in_batches(contexts: Iterable[tuple[Context, Tensor]], max_tokens: int) -> Iterator[TokenBatch]:
-    """Contexts with their counted tokens, grouped by length so that little is padding."""
-    waiting = deque(_longest_first(contexts))
-    while waiting:
-        size = min(len(waiting), max(1, max_tokens // len(waiting[0][1])))
-        group = [waiting.popleft() for _ in range(size)]
-        tokens = pad_sequence([torch.tensor(c.tokens) for c, _ in group], batch_first=True)
-        yield TokenBatch(tokens, pad_sequence([mask for _, mask in group], batch_first=True))
-
-
-def share_of(
-    contexts: list[tuple[Context, Tensor]], part: int, n_parts: int
-) -> list[tuple[Context, Tensor]]:
-    """One of several parts with about as many tokens, which follow in the order of `in_batches`."""
-    contexts = _longest_first(contexts)
-    *starts, total = accumulate((len(mask) for _, mask in contexts), initial=0)
-    return [
-        c for c, start in zip(contexts, starts, strict=True) if start * n_parts // total == part
-    ]
-
-
-def _longest_first(contexts: Iterable[tuple[Context, Tensor]]) -> list[tuple[Context, Tensor]]:
-    return sorted(contexts, key=lambda pair: -len(pair[1]))

@@ -1,22 +1,43 @@
 """What a row holds: text, a conversation, or token ids."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-from sae_lens_transcoders.data.chat import read_messages, render
-from sae_lens_transcoders.data.rows import MAX_ROW_CHARACTERS, Row
+from sae_lens_transcoders.data.chat import ChatTemplate
+from sae_lens_transcoders.data.conversation import Conversation
+from sae_lens_transcoders.data.files import MAX_ROW_CHARACTERS
+from sae_lens_transcoders.data.mistral import is_mistral
+from sae_lens_transcoders.data.rows import Row
+from sae_lens_transcoders.data.shapes.columns import (
+    CONTEXT_COLUMNS,
+    TURN_COLUMNS,
+    read_conversation,
+)
 
-_COLUMNS = {
-    "tokens": ("tokens", "input_ids"),
-    "messages": ("messages", "conversation", "conversations"),
-    "text": ("text", "problem"),
-}
+_TOKEN_COLUMNS = ("tokens", "input_ids")
+_TEXT_COLUMNS = ("text", "problem", "prompt")
+_CONTROL_TOKEN = re.compile(r"\s*(<\|[^|]+\|>|<s>|<bos>|<start_of_turn>|\[INST]|\[SYSTEM_PROMPT])")
+"""What a rendered prompt starts with."""
+
+
+class Content(NamedTuple):
+    shape: str
+    value: Conversation | str | list[int]
+    is_conversation: bool = False
+    """Also as rendered text, or as token ids."""
 
 
 class Document(NamedTuple):
-    kind: Literal["text", "conversation", "tokens"]
+    content: Content
     tokens: list[int]
+
+    @property
+    def kind(self) -> Literal["text", "conversation", "tokens"]:
+        if self.content.is_conversation:
+            return "conversation"
+        return "text" if isinstance(self.content.value, str) else "tokens"
 
 
 @contextmanager
@@ -24,37 +45,66 @@ def naming(row: Row) -> Iterator[None]:
     """Put the row's place in front of any complaint about it."""
     try:
         yield
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise ValueError(f"{row.place}: {str(error).rstrip('.')}.") from None
 
 
-def column(row: Row, content: str) -> Any:
-    """The row's "tokens", "messages" or "text", under any of the usual names; None if absent."""
-    return next((row.fields[name] for name in _COLUMNS[content] if name in row.fields), None)
+def read_document(row: Row, template: ChatTemplate, text_as_chat: bool = False) -> Document:
+    content = read_content(row, template.tokenizer, text_as_chat)
+    if isinstance(value := content.value, list):
+        return Document(content, value)
+    if isinstance(value, str):
+        _require_readable(value)
+        if content.is_conversation:
+            _require_own_marks(value, template)
+        return Document(content, template.encode(value))
+    _require_readable("".join(message["content"] for message in value.messages))
+    return Document(content, template.tokens(value) if value.messages else [])
 
 
-def read_document(
-    row: Row, tokenizer: Any, text_as_chat: bool = False, **template_options: Any
-) -> Document:
-    tokens, messages, text = (column(row, content) for content in _COLUMNS)
-    if tokens is not None and not (isinstance(tokens, int) and (messages or text)):  # not a count
-        return Document("conversation" if messages else "tokens", _ids(row, tokens, len(tokenizer)))
-    if messages is None:
-        if not isinstance(text, str):
-            found = (
-                f"its text is {text!r:.40}" if text is not None else f"it has {list(row.fields)}"
-            )
-            raise ValueError(f"{found}, but needs a `text` string, `messages` or `input_ids`")
-        _require_readable(text)
-        if not text_as_chat:
-            encoded = tokenizer(text, add_special_tokens=False, verbose=False)
-            return Document("text", encoded["input_ids"])
-        messages = [{"role": "user", "content": text}]
-    messages = read_messages(messages)
-    _require_readable("".join(message["content"] for message in messages))
-    return Document(
-        "conversation", render(tokenizer, messages, row.fields.get("tools"), **template_options)
-    )
+def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Content:
+    """Token ids outrank a conversation, that a rendered `prompt`, and that plain text."""
+    fields = row.fields
+    tokens = next((fields[name] for name in _TOKEN_COLUMNS if name in fields), None)
+    if tokens is not None and not isinstance(tokens, int):  # which would be a count
+        has_turns = any(fields.get(name) for name in TURN_COLUMNS)
+        return Content("token ids", _ids(row, tokens, len(tokenizer)), has_turns)
+    if found := read_conversation(fields):
+        return Content(*found, is_conversation=True)
+    if is_rendered(prompt := fields.get("prompt")):
+        return Content("rendered prompt", f"{prompt}{fields.get('completion', '')}", True)
+    if (text := text_in(row)) is None:
+        if not fields or any(name in fields for name in TURN_COLUMNS):
+            return Content("empty", "")
+        raise ValueError(
+            f"it has {list(fields)}, but needs a `text` string, `messages` or `input_ids`"
+        )
+    answer = str(fields.get("completion", "")) if text is prompt else ""
+    has_context = any(fields.get(name) for name in CONTEXT_COLUMNS) and not is_rendered(text)
+    if text.strip() and (text_as_chat or has_context):
+        turns = [{"role": "user", "content": text}]
+        turns += [{"role": "assistant", "content": answer}] if answer else []
+        return read_content(Row(row.place, fields | {"messages": turns}), tokenizer)
+    return Content("text" if text else "empty", text + answer)
+
+
+def text_in(row: Row) -> str | None:
+    text = next((row.fields[name] for name in _TEXT_COLUMNS if name in row.fields), None)
+    if not isinstance(text, str | None):
+        raise ValueError(f"its text is {text!r:.40}, not a string")
+    return text
+
+
+def is_rendered(text: Any) -> bool:
+    return isinstance(text, str) and bool(_CONTROL_TOKEN.match(text))
+
+
+def _require_own_marks(text: str, template: ChatTemplate) -> None:
+    mark = _CONTROL_TOKEN.findall(text[:1000])[0]
+    if is_mistral(template.tokenizer):
+        raise ValueError("Mistral's control tokens cannot be read from text: give messages or ids")
+    if len(template.encode(mark)) > 1:
+        raise ValueError(f"it was rendered for another model: {mark} is not a token of this one")
 
 
 def _require_readable(text: str) -> None:

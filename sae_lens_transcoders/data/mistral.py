@@ -2,55 +2,61 @@
 
 import re
 from functools import cache
-from hashlib import sha256
 from typing import Any
+
+from sae_lens_transcoders.data.conversation import Conversation, Message, Tool
+from sae_lens_transcoders.data.schemas import with_json_schema
+
+_MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
 
 
 def is_mistral(tokenizer: Any) -> bool:
     return type(tokenizer).__name__ == "MistralCommonBackend"
 
 
-def for_any_conversation(tokenizer: Any) -> Any:
-    """By default it refuses a conversation that ends with the assistant's answer."""
-    return _agnostic(str(tokenizer._tokenizer_path))
+def tokens_of(tokenizer: Any, conversation: Conversation) -> list[int]:
+    """Its control tokens cannot be written as text, so it gives ids directly."""
+    tools = [_tool(tool) for tool in conversation.tools]
+    names = {tool["function"]["name"] for tool in tools}
+    if len(names) < len({tool["function"]["name"] for tool in conversation.tools}):
+        raise ValueError("two tools' names differ only in characters that Mistral does not allow")
+    return _agnostic(str(tokenizer._tokenizer_path)).apply_chat_template(
+        list(map(_message, conversation.messages)), tools=tools or None, return_dict=False
+    )
+
+
+def turn_starts(tokenizer: Any, tokens: list[int]) -> list[int]:
+    """The assistant has no mark of its own. It speaks after a request, or after the last result."""
+    marks = ["[/INST]", "[/TOOL_RESULTS]", "[INST]", "[TOOL_RESULTS]", "[SYSTEM_PROMPT]"]
+    ids = tokenizer.convert_tokens_to_ids([*marks, "[AVAILABLE_TOOLS]"])
+    pairs = enumerate(zip(tokens, [*tokens[1:], None], strict=True))
+    return [at for at, (token, following) in pairs if token in ids[:2] and following not in ids[2:]]
 
 
 @cache
 def _agnostic(path: str) -> Any:
+    """By default it refuses a conversation that ends with the assistant's answer."""
     from transformers.tokenization_mistral_common import MistralCommonBackend  # a slow import
 
     return MistralCommonBackend(path, mode="agnostic")
 
 
-def conforming(messages: list[Any], tools: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Names of letters, digits, `_` and `-`, and call ids of nine letters or digits."""
-    result, unanswered = [], []
-    for place, message in enumerate(messages):
-        message = _renamed(message)
-        if calls := message.get("tool_calls"):
-            unanswered = [_id(call.get("id", (place, i))) for i, call in enumerate(calls)]
-            pairs = zip(calls, unanswered, strict=True)
-            message["tool_calls"] = [_renamed(call) | {"id": call_id} for call, call_id in pairs]
-        elif "tool_call_id" in message:
-            message["tool_call_id"] = _id(message["tool_call_id"])
-        elif message["role"] == "tool" and unanswered:
-            message["tool_call_id"] = unanswered.pop(0)
-        result.append(message)
-    tools = [
-        tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
-    ]
-    return result, [_renamed(tool) for tool in tools]
+def _message(message: Message) -> Message:
+    result = {key: message[key] for key in _MESSAGE_KEYS if key in message}
+    if "tool_calls" in result:
+        result["tool_calls"] = [_renamed(call) for call in result["tool_calls"]]
+    return result
+
+
+def _tool(tool: Tool) -> Tool:
+    if "function" not in tool:
+        raise ValueError(f"the tool {tool.get('type')} is not a function")
+    function = with_json_schema(tool)["function"]
+    known = {"name": function["name"], "description": function.get("description") or ""}
+    known["parameters"] = function.get("parameters") or {}
+    return _renamed({"type": "function", "function": known})
 
 
 def _renamed(item: dict[str, Any]) -> dict[str, Any]:
-    item = dict(item)
-    if "function" in item:
-        item["function"] = _renamed(item["function"])
-    if "name" in item:
-        item["name"] = re.sub(r"[^a-zA-Z0-9_-]", "_", item["name"])[:64]
-    return item
-
-
-def _id(value: object) -> str:
-    is_valid = isinstance(value, str) and re.fullmatch(r"[a-zA-Z0-9]{9}", value)
-    return str(value) if is_valid else sha256(repr(value).encode()).hexdigest()[:9]
+    name = re.sub(r"[^a-zA-Z0-9_-]", "_", item["function"]["name"])[:64]
+    return item | {"function": item["function"] | {"name": name}}

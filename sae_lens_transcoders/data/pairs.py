@@ -4,15 +4,24 @@ import math
 import random
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from sae_lens_transcoders.data.chat import read_messages
-from sae_lens_transcoders.data.documents import column, naming, read_document
+from sae_lens_transcoders.data.chat import ChatTemplate
+from sae_lens_transcoders.data.conversation import Conversation
+from sae_lens_transcoders.data.documents import (
+    Document,
+    is_rendered,
+    naming,
+    read_document,
+    text_in,
+)
+from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.mistral import is_mistral
-from sae_lens_transcoders.data.rows import Data, Row, Source, parse_json
+from sae_lens_transcoders.data.rows import Data, Row, Source
+from sae_lens_transcoders.data.shapes.columns import CONTEXT_COLUMNS, is_list_of_turns
 from sae_lens_transcoders.models.prefix import common_length
 
 HELD_OUT_SHARE = 1 / 3
@@ -44,16 +53,17 @@ class Pair:
         return common_length([self.clean[::-1], self.corrupt[::-1]])
 
 
-def read_pairs(source: Data, tokenizer: Any) -> list[Pair]:
+def read_pairs(source: Data, tokenizer: Any, template_date: str | None = None) -> list[Pair]:
     """Pairs from rows with `clean`, `corrupt` and optionally `split`, or from the authors' folders.
 
-    A prompt is rendered text, token ids, or messages, with `tools` beside them or in the row. No
-    special tokens are added. If no row is held out, a fixed random third of the unmarked is.
+    A prompt is rendered text, token ids, or a conversation in any shape, to which the row's own
+    `tools` and `system` apply. Nothing is added to text. If no row is held out, a fixed random
+    third of the unmarked is. `template_date` is what the chat template takes for today.
     """
     if isinstance(source, list | tuple) and all(isinstance(pair, Pair) for pair in source):
         return list(source)
-    is_folder = isinstance(source, str | Path) and Path(source).is_dir()
-    rows = list(_manifest_rows(Path(str(source))) if is_folder else Source(source))
+    rows = list(pair_rows(source))
+    template = pair_template(tokenizer, template_date)
     splits = [_is_held_out(row) for row in rows]
     if not any(splits):
         unlabelled = [i for i, held_out in enumerate(splits) if held_out is None]
@@ -62,7 +72,7 @@ def read_pairs(source: Data, tokenizer: Any) -> list[Pair]:
             splits[i] = True
     pairs = []
     for number, (row, held_out) in enumerate(zip(rows, splits, strict=True), 1):
-        clean, corrupt = (_prompt(row, side, tokenizer) for side in ("clean", "corrupt"))
+        clean, corrupt = (prompt_of(row, side, template).tokens for side in ("clean", "corrupt"))
         name = row.fields.get("id", row.fields.get("sample_id", number))
         pairs.append(Pair(str(name), clean, corrupt, bool(held_out)))
     return pairs
@@ -75,6 +85,7 @@ def build_pairs(
     corrupt_verbs: Sequence[str],
     tools: list[Any] | None = None,
     system: str | None = None,
+    template_date: str | None = None,
 ) -> list[Pair]:
     """One pair for each request, through the chat template. The verbs take turns.
 
@@ -97,17 +108,47 @@ def build_pairs(
         {"clean": messages(request, clean), "corrupt": messages(request, corrupt), "tools": tools}
         for request, clean, corrupt in zip(requests, cycle(clean_verbs), cycle(corrupt_verbs))
     ]
-    return read_pairs(rows, tokenizer)
+    return read_pairs(rows, tokenizer, template_date)
 
 
 def read_requests(source: Data) -> list[str]:
     """The texts of a source, such as a .txt file with one on each line."""
     requests = []
-    for row in Source(source):
-        if not isinstance(text := row.fields.get("request", column(row, "text")), str):
-            raise ValueError(f"{row.place} has no `request` or `text`.")
+    for row in Source.of(source, by_line=True):
+        with naming(row):
+            if not isinstance(text := row.fields.get("request") or text_in(row), str):
+                raise ValueError(f"it has {list(row.fields)}, and no `request` or `text`")
         requests.append(text.strip())
-    return requests
+    return list(filter(None, requests))
+
+
+def pair_rows(data: Data | Source) -> Iterator[Row]:
+    source = Source.of(data, by_line=True)
+    if source.is_local:
+        folder = Path(str(source.data)).expanduser()
+        for manifest in (folder / "manifest.jsonl", folder / "pair/manifest.jsonl"):
+            if manifest.is_file():
+                return _manifest_rows(replace(source, data=manifest))
+    return iter(source)
+
+
+def sides_in(row: Row) -> list[str]:
+    return [side for side in ("clean", "corrupt") if {side, f"{side}_prompt"} & set(row.fields)]
+
+
+def side_of(row: Row, side: str) -> Row:
+    """One prompt of a pair, as a row of its own."""
+    if side not in sides_in(row):
+        raise ValueError(f"{row.place} has no `{side}` prompt, only {list(row.fields)}.")
+    place, value = f"{row.place}, `{side}`", row.fields.get(side, row.fields.get(f"{side}_prompt"))
+    if isinstance(value, str) and re.fullmatch(r"\s*\[[\d,\s]+\]\s*", value):  # in a table's cell
+        value = parse_json(value, place)
+    elif is_list_of_turns(value):
+        value = {"messages": value}
+    elif is_rendered(value):
+        value = {"prompt": value}
+    shared = {name: row.fields[name] for name in CONTEXT_COLUMNS if name in row.fields}
+    return Row(place, shared | Row.of(place, value).fields)
 
 
 def _is_held_out(row: Row) -> bool | None:
@@ -123,44 +164,34 @@ def _is_held_out(row: Row) -> bool | None:
     return _FLAGS[flag]
 
 
-def _prompt(row: Row, side: str, tokenizer: Any) -> list[int]:
-    if side not in row.fields:
-        raise ValueError(f"{row.place} has no `{side}` prompt.")
-    prompt = Row.of(f"{row.place}, `{side}`", row.fields[side])
+def pair_template(tokenizer: Any, date: str | None) -> ChatTemplate:
+    # A thinking model would otherwise open its answer with thoughts, and not with the token.
+    return ChatTemplate(tokenizer, date, enable_thinking=False)
+
+
+def prompt_of(row: Row, side: str, template: ChatTemplate) -> Document:
+    prompt, tokenizer = side_of(row, side), template.tokenizer
     with naming(prompt):
-        fields = _with_shared_parts(prompt, row, tokenizer)
-        # A thinking model would otherwise open its answer with thoughts, and not with the token.
-        tokens = read_document(Row(prompt.place, fields), tokenizer, enable_thinking=False).tokens
+        content, tokens = read_document(prompt, template)
+        value = content.value
+        if isinstance(value, str) and is_mistral(tokenizer):
+            raise ValueError(
+                "Mistral's control tokens cannot be read from text: give messages or ids"
+            )
         while tokens and tokens[-1] == tokenizer.pad_token_id != tokenizer.eos_token_id:
             tokens = tokens[:-1]
         if not tokens:
             raise ValueError("it is empty")
-    return tokens
+        if isinstance(value, Conversation) and value.messages[-1]["role"] == "assistant":
+            raise ValueError("it ends with the assistant's turn; give a prefilled answer as text")
+    return Document(content, tokens)
 
 
-def _with_shared_parts(prompt: Row, row: Row, tokenizer: Any) -> dict[str, Any]:
-    """A prompt's fields, with the row's `tools` and `system` if it is a conversation."""
-    messages, text = column(prompt, "messages"), column(prompt, "text")
-    if column(prompt, "tokens") is not None:
-        return prompt.fields
-    if messages is None and not re.match(r'\s*\[\s*\{\s*"(role|content)"', str(text)):
-        if is_mistral(tokenizer):
-            raise ValueError(
-                "Mistral's control tokens cannot be read from text: give messages or ids"
-            )
-        return prompt.fields
-    messages = read_messages(text if messages is None else messages)
-    if messages[-1]["role"] == "assistant":
-        raise ValueError("it ends with the assistant's turn; give a prefilled answer as text")
-    if "system" in row.fields and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": row.fields["system"]})
-    return {"messages": messages, "tools": prompt.fields.get("tools", row.fields.get("tools"))}
-
-
-def _manifest_rows(folder: Path) -> Iterator[Row]:
-    manifest = _first_file("manifest.jsonl", folder, folder / "pair")
-    for row in Source(manifest):
-        for side in ("clean", "corrupt"):
+def _manifest_rows(source: Source) -> Iterator[Row]:
+    """A row names the files of its prompts, unless it holds them."""
+    manifest = Path(str(source.data))
+    for row in source:
+        for side in () if sides_in(row) else ("clean", "corrupt"):
             with naming(row):
                 name = str(row.fields.get(f"{side}_relpath", f"{side}_relpath"))
                 file = _first_file(name, *manifest.absolute().parents[:2])

@@ -1,54 +1,75 @@
 """Rows of a corpus, streamed, each with the place that an error should name."""
 
 import glob
-import json
+import math
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-from pyarrow import ArrowException
 
-MAX_ROW_CHARACTERS = 10_000_000
-MAX_LINE_CHARACTERS = 7 * MAX_ROW_CHARACTERS
-"""JSON may spell a character with six."""
-MAX_JSON_BYTES = 256 * 2**20
-"""A .json file has to be parsed whole."""
+from sae_lens_transcoders.data.files import FILE_TYPES, Values, file_type, read_file, without_nulls
 
-_FILE_TYPES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt")
 _SPLITS = (datasets.DatasetDict, datasets.IterableDatasetDict)
+_OPTIONS = re.compile(r"(.+)#(\w+=[^#,]*(?:,\w+=[^#,]*)*)")
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|dataset_infos?)(\.(txt|json))?|.*\.(md|py|ya?ml|png|jpe?g|pdf)",
+    re.I,
+)
 
 Data = str | Path | Iterable[Any]
-"""A local file or folder, a hub data set's name, a `datasets` object, or a list of rows."""
+"""A local file, folder or glob, a hub data set's name, a `datasets` object, or a list of rows."""
 
 
 class Row(NamedTuple):
     place: str
     fields: dict[str, Any]
-    """By lower-case name, without those that are null."""
+    """By lower-case name, without those that are null. A null `text` is an empty one."""
 
     @classmethod
     def of(cls, place: str, value: Any) -> "Row":
         """From an object, or from a bare text, list of messages or list of token ids."""
         value = value.tolist() if hasattr(value, "tolist") else value
-        if isinstance(value, str):
+        if isinstance(value, str) or _is_null(value):
             value = {"text": value}
         elif isinstance(value, list):
             value = {"messages" if value and isinstance(value[0], dict) else "tokens": value}
         elif not isinstance(value, Mapping):
             raise ValueError(f"{place} is {value!r:.40}, not an object, a text or a list.")
-        return cls(place, {str(k).strip().lower(): v for k, v in value.items() if v is not None})
+        fields = {str(key).strip().lower(): item for key, item in value.items()}
+        empty = {"text": ""} if "text" in fields else {}
+        return cls(place, empty | {key: item for key, item in fields.items() if not _is_null(item)})
 
 
 @dataclass(frozen=True)
 class Source:
+    """A name may end in options, as in `org/name#subset=chat,split=test,bad_rows=skip`."""
+
     data: Data
     subset: str | None = None
-    split: str = "train"
+    split: str | None = None
+    bad_rows: str = "refuse"
+    """Or "skip", for rows that cannot be read or rendered."""
     streaming: bool = True
+    by_line: bool = False
+    """Whether a row of a .txt file is a line, and not a paragraph."""
+
+    @classmethod
+    def of(cls, data: "Data | Source", **settings: Any) -> "Source":
+        if isinstance(data, Source):
+            return replace(data, **settings)
+        named = _OPTIONS.fullmatch(str(data)) if isinstance(data, str | Path) else None
+        if not named or os.path.exists(named[0]):  # noqa: PTH110 - pathlib raises on a long name
+            return cls(data, **settings)
+        options: dict[str, Any] = dict(option.split("=", 1) for option in named[2].split(","))
+        if unknown := set(options) - {"subset", "split", "bad_rows"}:
+            raise ValueError(
+                f"A source's options are subset, split and bad_rows, not {min(unknown)}."
+            )
+        return cls(named[1], **settings | options)
 
     def __post_init__(self) -> None:
         data = self.data
@@ -59,108 +80,106 @@ class Source:
             )
         if isinstance(data, list | tuple) and any(map(_names_a_file, data[:1])):
             raise ValueError("A list is read as rows of text, so it cannot name files.")
+        if self.bad_rows not in ("refuse", "skip"):
+            raise ValueError(f"bad_rows must be refuse or skip, not {self.bad_rows}.")
 
     def __str__(self) -> str:
-        return str(self.data) if isinstance(self.data, str | Path) else "the data passed in"
+        name = str(self.data) if isinstance(self.data, str | Path) else "the data passed in"
+        choice = ",".join(f"{key}={value}" for key, value in self._choice().items())
+        return f"{name}#{choice}" if choice else name
 
     def __iter__(self) -> Generator[Row]:
         if not isinstance(self.data, str | Path):
             return self._table_rows(self.data)
         path = Path(self.data).expanduser()
-        if path.is_file():
-            return self._file_rows(path)
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return self._table_rows(datasets.load_from_disk(str(path)))
-        if path.suffix.lower() in (*_FILE_TYPES, ".csv", ".gz") or (
-            path.is_absolute() and not path.exists()
-        ):
-            raise FileNotFoundError(f"There is no file {self}.")
-        name = str(path) if path.exists() else str(self.data)
-        return self._table_rows(
-            datasets.load_dataset(name, self.subset, split=self.split, streaming=self.streaming)
-        )
+        return self._local_rows(path) if self.is_local else self._hub_rows(str(self.data))
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it names something on disk, and so has an end that is soon reached."""
+        if not isinstance(self.data, str | Path):
+            return False
+        path = Path(self.data).expanduser()
+        looks_local = path.is_absolute() or file_type(path.name) in FILE_TYPES
+        return looks_local or bool(re.search(r"[*?\[]", str(path))) or path.exists()
 
     def try_reading(self) -> None:
         """So that a wrong path does not have to wait for a model."""
         next(iter(self), None)
 
+    def _choice(self) -> dict[str, str]:
+        return {key: str(value) for key in ("subset", "split") if (value := getattr(self, key))}
+
+    def _local_rows(self, path: Path) -> Generator[Row]:
+        """A subset or a split picks files by their names, or if none has it, rows by a column."""
+        files, by_column = _files(path), {}
+        if not files:
+            raise FileNotFoundError(f"There is no file {self.data}.")
+        root = Path(os.path.commonpath([file.parent for file in files]))
+        for key, value in self._choice().items():
+            word = re.compile(rf"(?<![a-z0-9]){re.escape(value)}(?![a-z0-9])", re.I)
+            if key == "subset":  # whose name may be the start of another's
+                word = re.compile(rf"(^|/){re.escape(value)}[./]", re.I)
+            if named := [file for file in files if word.search(file.relative_to(root).as_posix())]:
+                files = named
+            else:
+                by_column[key] = value
+        values = (value for file in files for value in read_file(str(file), self.by_line))
+        return self._chosen(values, by_column)
+
+    def _hub_rows(self, name: str) -> Generator[Row]:
+        split = self.split or "train"
+        table = datasets.load_dataset(name, self.subset, split=split, streaming=self.streaming)
+        if table.info.builder_name != "json" or not self.streaming:
+            return self._chosen(self._numbered(table), {})
+        files = datasets.load_dataset_builder(name, self.subset).config.data_files[split]
+        return self._chosen((value for file in files for value in read_file(file)), {})
+
     def _table_rows(self, table: Any) -> Generator[Row]:
+        by_column = self._choice()
         if isinstance(table, _SPLITS):
-            table = table[self.split]
+            if (split := by_column.pop("split", "train")) not in table:
+                raise ValueError(f"{self} has no split {split}, only {', '.join(map(str, table))}.")
+            table = table[split]
+        return self._chosen(self._numbered(table), by_column)
+
+    def _numbered(self, table: Any) -> Values:
         from_arrow = isinstance(table, datasets.Dataset | datasets.IterableDataset)
         for number, value in enumerate(table, 1):
-            yield Row.of(f"{self}, row {number}", _without_nulls(value) if from_arrow else value)
+            yield f"{self}, row {number}", without_nulls(value) if from_arrow else value
 
-    def _file_rows(self, path: Path) -> Generator[Row]:
-        try:
-            match path.suffix.lower():
-                case ".parquet":
-                    yield from self._table_rows(_parquet_rows(path))
-                case ".txt":
-                    yield from (Row.of(place, line) for place, line in _lines(path))
-                case ".jsonl" | ".ndjson":
-                    yield from (
-                        Row.of(place, parse_json(line, place)) for place, line in _lines(path)
-                    )
-                case ".json":
-                    yield from self._table_rows(_json_values(path))
-                case _:
-                    raise ValueError(f"{path} is not one of {', '.join(_FILE_TYPES)}.")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text: {error}.") from None
-        except ArrowException as error:
-            raise ValueError(f"{path} is not a whole Parquet file: {error}") from None
+    def _chosen(self, values: Values, by_column: dict[str, str]) -> Generator[Row]:
+        """As on the hub, a row that names no split is in `train`."""
+        is_found = not by_column
+        for row in (Row.of(*value) for value in values):
+            own = {"split": "train"} | row.fields if by_column else {}
+            if all(str(own.get(k)).strip().lower() == v.lower() for k, v in by_column.items()):
+                is_found = True
+                yield row
+        if not is_found:
+            raise ValueError(f"{self}: no file is named so, and no row has that in a column.")
 
 
-def parse_json(text: str | bytes, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{place} is not valid JSON: {error}.") from None
+def _files(path: Path) -> list[Path]:
+    """In the order of their names, without a folder's hidden files and documentation."""
+    if path.is_file():
+        return [path]
+    found = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    files = {file for one in found for file in (_walk(one) if one.is_dir() else [one])}
+    return sorted(file for file in files if not _NOT_DATA.fullmatch(file.name))
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for entry in folder.iterdir():
+        if not entry.name.startswith((".", "__")):
+            yield from _walk(entry) if entry.is_dir() else [entry]
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _names_a_file(item: Any) -> bool:
     return isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113
-
-
-def _parquet_rows(path: Path) -> Iterable[Any]:
-    if not path.stat().st_size:
-        return []
-    files = glob.escape(str(path.absolute()))
-    return datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
-
-
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    # Not through `datasets`. Its text builder reads a line of any length, and its JSON builder
-    # merges the schemas of all rows, which changes the tools that a chat template renders.
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if len(line) == MAX_LINE_CHARACTERS:
-                raise ValueError(
-                    f"{path}, line {number} is over the limit of {MAX_ROW_CHARACTERS:,} characters "
-                    "in a row: split it."
-                )
-            if line.strip():
-                yield f"{path}, line {number}", line.removesuffix("\n")
-
-
-def _json_values(path: Path) -> Iterator[Any]:
-    """The rows of an array, or of one value after another, as `Dataset.to_json` writes them."""
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise ValueError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB: save it as .jsonl instead.")
-    text, end = path.read_text(encoding="utf-8-sig"), 0
-    while start := re.compile(r"\S").search(text, end):
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, start.start())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{path} is not valid JSON: {error}.") from None
-        yield from value if isinstance(value, list) else [value]
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all others, as nulls that the data never had."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_without_nulls(item) for item in value]
-    return value

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sae_lens import TopKTranscoderConfig, Transcoder
-from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
+from sae_lens.constants import RUNNER_CFG_FILENAME, SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 from sae_lens.loading.pretrained_sae_loaders import handle_config_defaulting
 from safetensors.torch import save_file
 from torch import Tensor
@@ -22,6 +23,7 @@ from sae_lens_transcoders.formats.stored import (
     require_k,
 )
 from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.privacy import public_settings
 
 _HOOK_KEYS = "hook_name", "hook_name_out"
 
@@ -49,9 +51,18 @@ def _load(
             require_k(config.get("k", TopKTranscoderConfig.k), config["d_sae"])
         if not all(isinstance(config["metadata"].get(key), str | None) for key in _HOOK_KEYS):
             raise ValueError("its hook names are not text")
+        config["metadata"] = public_settings(with_revision(config["metadata"], folder))
         return assemble(config, placed(weights, {"dtype": "float32"} | config, copy)), weights
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None
+
+
+def with_revision(metadata: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Results from before version 0.3 have their model's revision only among the run's settings."""
+    if "model_revision" in metadata or not (file := folder / RUNNER_CFG_FILENAME).exists():
+        return metadata
+    options = read_config(file).get("model_from_pretrained_kwargs") or {}
+    return metadata | ({"model_revision": options["revision"]} if "revision" in options else {})
 
 
 def read(folder: Path) -> Stored:

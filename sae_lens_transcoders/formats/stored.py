@@ -27,11 +27,13 @@ TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
 MAX_TENSORS = 16
 NOTE = "sae_lens_transcoders"
 """Where another's format has room, the key of our note on what it has no place for."""
-_NOTED = {
-    **dict.fromkeys(IDENTITY_KEYS, str),
-    "dataset_path": str,
+_NOTED: dict[str, Any] = {
+    **dict.fromkeys((*IDENTITY_KEYS, "dataset_path", "template_date"), str),
+    **dict.fromkeys(("prepend_bos", "use_chat_formatting", "disable_concat_sequences"), bool),
     "context_size": int,
-    "prepend_bos": bool,
+    "seqpos_slice": list,
+    "exclude_special_tokens": bool | list,
+    "sequence_separator_token": int | str,
 }
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -159,7 +161,7 @@ def read_note(text: Any) -> dict[str, Any]:
     noted = json.loads(text) if isinstance(text, str) else {}
     noted = noted if isinstance(noted, dict) else {}
     require_known_version(noted.get(FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION, "its note")
-    return {key: value for key, value in noted.items() if type(value) is _NOTED.get(key)}
+    return {key: value for key, value in noted.items() if isinstance(value, _NOTED.get(key, ()))}
 
 
 def map_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

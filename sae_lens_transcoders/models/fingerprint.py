@@ -1,68 +1,108 @@
 """A short hash of a model's weights that does not depend on their dtype or on the model's class.
 
-It covers a corner of the embedding and of every matrix in the first blocks, which are all that
-decides an MLP's x and y. A fingerprint is "VALUES-SIGNS". The first part hashes the weights rounded
-to bf16, so float32 and bf16 agree on it. Float16 rounds another way, but keeps every sign: a
-float16 model has an empty first part, and is compared by the second.
+It samples the embedding and every weight of the first blocks, on an even grid. A fingerprint is
+"VALUES-SIGNS". The first part hashes the samples rounded to bf16, so float32 and bf16 agree on it.
+A float32 checkpoint that went through float16 has been rounded twice, and no longer does. But it
+has kept every sign, and is compared by the second part.
+
+Saved files hold fingerprints, so any change here would make them refuse their own models.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from hashlib import sha256
 
 import torch
 from accelerate.utils import align_module_device
+from sae_lens import SAE
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from sae_lens_transcoders.models.parts import Model, blocks_of, underlying_model
 
-_OUTPUTS, _INPUTS = 8, 512
-"""The corner: the first inputs of a matrix's first output units."""
-_FUSED = {"c_attn": 3, "input_linear": 2}
+_OUTPUTS, _INPUTS = 16, 256
+"""The grid's size in a matrix."""
+_FUSED = {"c_attn": 3, "attn.qkv": 3, "input_linear": 2}
 """Modules that hold several matrices, which TransformerLens takes apart."""
-_LENS_MATRIX = re.compile(r"(attn|mlp)\._?W_\w+")
+_LENS_WEIGHT = re.compile(r"(attn|mlp|ln\d|attn\.[qk]_norm)\._?([Wwb](_\w+)?)")
+
+Samples = list[list[Tensor]]
+"""Of the embedding, and then of each block."""
+
+
+def fingerprint(model: Model, n_layers: int) -> str:
+    """Of the embedding and the first `n_layers` blocks. It may lack its first part in float16."""
+    samples = _samples(model, n_layers)
+    is_rounded = samples[0][0].dtype == torch.float16 and _is_rounded_to_float16(samples)
+    return (
+        f"{'' if is_rounded else _digest(samples, _value_bits)}-{_digest(samples, torch.signbit)}"
+    )
+
+
+def has_fingerprint(model: Model, n_layers: int, expected: str) -> bool:
+    samples, (values, _, signs) = _samples(model, n_layers), expected.partition("-")
+    if values == _digest(samples, _value_bits):
+        return True
+    return (not values or _is_rounded_to_float16(samples)) and signs == _digest(
+        samples, torch.signbit
+    )
+
+
+def _value_bits(sample: Tensor) -> Tensor:
+    # Above its smallest normal number, float16 holds a bf16 value exactly.
+    rounded = sample.bfloat16()
+    return rounded.where(rounded.abs() > torch.finfo(torch.float16).tiny, 0).view(torch.int16)
+
+
+def _is_rounded_to_float16(samples: Samples) -> bool:
+    values = torch.cat([sample.float().flatten() for part in samples for sample in part])
+    return torch.equal(values, values.half().float()) and not torch.equal(
+        values, values.bfloat16().float()
+    )
+
+
+def _digest(samples: Samples, bits: Callable[[Tensor], Tensor]) -> str:
+    digest = sha256()
+    for part in samples:
+        # As a set, since the model classes order a block's weights differently, and a bridge has
+        # copies. Without zeros, which TransformerLens gives to a model that has no biases.
+        found = {bits(values).numpy().tobytes() for one in part if (values := one.float()).any()}
+        digest.update(b"".join(sorted(found)))
+    return digest.hexdigest()[:12]
 
 
 @torch.no_grad()
-def fingerprint(model: Model, n_layers: int) -> str:
-    """Of the embedding and the first `n_layers` blocks."""
-    plain = underlying_model(model)
-    found = _lens_corners(model, n_layers) if plain is None else _corners(plain, n_layers)
-    corners = list(found)
-    signs = _digest(corner.signbit() for corner in corners)
-    if any(corner.dtype == torch.float16 for corner in corners):
-        return f"-{signs}"
-    return f"{_digest(corner.bfloat16().view(torch.int16) for corner in corners)}-{signs}"
+def _samples(model: Model, n_layers: int) -> Samples:
+    if (plain := underlying_model(model)) is None:
+        return [[_grid(model.W_E)], *(list(_of_lens_block(b)) for b in model.blocks[:n_layers])]
+    return [
+        list(_of(part)) for part in (plain.get_input_embeddings(), *blocks_of(plain)[:n_layers])
+    ]
 
 
-def fingerprints_match(one: str, other: str) -> bool:
-    return one.endswith(other) or other.endswith(one)
+def _of(part: nn.Module) -> Iterator[Tensor]:
+    for name, module in part.named_modules():
+        if module._parameters and not isinstance(module, SAE):
+            n_fused = next((n for fused, n in _FUSED.items() if fused in name), 1)
+            with align_module_device(module):  # fetches a weight that is offloaded
+                weights: list[Tensor] = list(module.parameters(recurse=False))
+                weights = [w.t() for w in weights] if isinstance(module, Conv1D) else weights
+                grids = [_grid(one) for weight in weights for one in weight.chunk(n_fused)]
+            yield from grids
 
 
-def _digest(corners: Iterable[Tensor]) -> str:
-    # As a set, since the model classes order their matrices differently, and a bridge has copies.
-    return sha256(b"".join(sorted({c.numpy().tobytes() for c in corners}))).hexdigest()[:12]
-
-
-def _corners(model: PreTrainedModel, n_layers: int) -> Iterator[Tensor]:
-    width = min(_INPUTS, model.config.get_text_config().hidden_size)
-    for part in (model.get_input_embeddings(), *blocks_of(model)[:n_layers]):
-        for name, module in part.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-                n_fused = next((n for fused, n in _FUSED.items() if fused in name), 1)
-                with align_module_device(module):  # fetches a weight that is offloaded
-                    weight = module.weight.T if isinstance(module, Conv1D) else module.weight
-                    corners = [matrix[:_OUTPUTS, :width].cpu() for matrix in weight.chunk(n_fused)]
-                yield from corners
-
-
-def _lens_corners(model: Model, n_layers: int) -> Iterator[Tensor]:
+def _of_lens_block(block: nn.Module) -> Iterator[Tensor]:
     """A HookedTransformer's matrices are (..., inputs, outputs), with any heads in front."""
-    width = min(_INPUTS, model.cfg.d_model)
-    yield model.W_E[:_OUTPUTS, :width].cpu()
-    for block in model.blocks[:n_layers]:
-        for name, weight in block.named_parameters():
-            if _LENS_MATRIX.fullmatch(name):
-                yield weight[..., :_OUTPUTS].flatten(0, -2)[:width].T.cpu()
+    for name, weight in block.named_parameters():
+        if not (match := _LENS_WEIGHT.fullmatch(name)):
+            continue
+        if match[2] in ("W_Q", "W_K", "W_V"):
+            yield _grid(weight.mT.flatten(0, 1))
+        else:
+            yield _grid(weight.flatten(0, -2).T if match[2].startswith("W") else weight.flatten())
+
+
+def _grid(weight: Tensor) -> Tensor:
+    """Of a matrix (outputs, inputs), or of a vector."""
+    rows = torch.atleast_2d(weight)
+    return rows[:: max(1, len(rows) // _OUTPUTS), :: max(1, rows.shape[1] // _INPUTS)].cpu()

@@ -3,12 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from transformer_lens.tools.model_registry.api import get_model_architecture
 from transformers import AutoConfig
 
-from sae_lens_transcoders.models.fingerprint import fingerprint, fingerprints_match
+from sae_lens_transcoders.models.fingerprint import fingerprint, has_fingerprint
 from sae_lens_transcoders.models.loading import hub_name
 from sae_lens_transcoders.models.parts import (
     Model,
@@ -65,9 +66,7 @@ class ModelIdentity:
             return
         given = ModelIdentity(name_of(model), revision_of(model), family_of(model))
         self.require_family(given, what, remedy)
-        if self.fingerprint and not fingerprints_match(
-            self.fingerprint, fingerprint(model, n_layers)
-        ):
+        if self.fingerprint and not has_fingerprint(model, n_layers, self.fingerprint):
             raise self._refusal(what, f"{given} has other weights", remedy)
 
     def require_family(self, given: "ModelIdentity", what: str, remedy: str) -> None:
@@ -77,9 +76,11 @@ class ModelIdentity:
             raise self._refusal(what, f"{given} is a {given.family} model, not a {own} one", remedy)
 
     def _refusal(self, what: str, cause: str, remedy: str) -> ValueError:
+        # Of a local model, a vector keeps only the last name.
+        can_load = self.name and (self.revision or "/" in self.name or Path(self.name).exists())
+        advice = f" Its own model is {self.loading_call}." if can_load else ""
         return ValueError(
-            f"{what} is for {self}, and {cause}. Its own model is {self.loading_call}. "
-            f"To use this one on purpose, {remedy}."
+            f"{what} is for {self}, and {cause}.{advice} To use this one on purpose, {remedy}."
         )
 
     def __str__(self) -> str:

@@ -14,9 +14,14 @@ from sae_lens_transcoders.models.parts import Model
 def cut_config(config: PreTrainedConfig, n_layers: int) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     text = config.get_text_config()
+    if kinds := getattr(text, "layer_types", None):
+        # Hugging Face's cache does not work with recurrent layers alone.
+        attention = (
+            n for n, kind in enumerate(kinds, 1) if kind not in ("linear_attention", "mamba")
+        )
+        n_layers = max(n_layers, next(attention, 0))
+        text.layer_types = kinds[:n_layers]
     text.num_hidden_layers = n_layers
-    if getattr(text, "layer_types", None):
-        text.layer_types = text.layer_types[:n_layers]
     return config
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from sae_lens_transcoders.models.parts import blocks_of, device_of
+from sae_lens_transcoders.models.prefix_cache import branching
 from sae_lens_transcoders.models.sites import Site, write_site
 
 ROW_TOKEN_BUDGET = 2**17
@@ -100,7 +101,7 @@ class PrefixRunner:
     def _run_tail(
         self, cache: Any, tail: list[int], variants: list[Variant]
     ) -> tuple[Trace, Tensor]:
-        branches = _Branches(cache, variants, device_of(self.model))
+        branches = _Branches(variants, device_of(self.model))
         with ExitStack() as stack:
             keep = stack.enter_context
             for layer, (block, site) in enumerate(zip(self._blocks, self._sites, strict=True)):
@@ -109,10 +110,12 @@ class PrefixRunner:
                 keep(site.watch_x(branches.inputs.append))
                 y_module = self.model.get_submodule(site.y_hook)
                 keep(y_module.register_forward_hook(partial(branches.at_y, site)))
+            # After our hooks, so that it sees the rows that they add.
+            own_cache = keep(branching(self.model, cache))
             logits = (
                 self.model(
                     torch.tensor([tail], device=device_of(self.model)),
-                    past_key_values=branches.cache,
+                    past_key_values=own_cache,
                     use_cache=cache is not None,
                     logits_to_keep=1,
                 )
@@ -127,12 +130,10 @@ class PrefixRunner:
 class _Branches:
     """The hooks of one pass. Row 0 is unedited, and row i + 1 is variant i."""
 
-    def __init__(self, cache: Any, variants: list[Variant], device: torch.device) -> None:
+    def __init__(self, variants: list[Variant], device: torch.device) -> None:
         self._device = device
         self.inputs: list[Tensor] = []
-        self._variants, self._original, self.cache = variants, cache, copy.copy(cache)
-        if cache is not None:
-            self.cache.layers = list(cache.layers)
+        self._variants = variants
         self.seen: dict[str, list[Tensor]] = {name: [] for name in Trace._fields[1:]}
 
     def before_block(self, layer: int, _: Any, args: Any) -> Any:
@@ -142,9 +143,6 @@ class _Branches:
         for row, variant in enumerate(self._variants, 1):
             if layer in variant.residual:
                 hidden[row] = variant.residual[layer](hidden[row])
-        if self.cache is not None:
-            self.cache.layers[layer] = copy.deepcopy(self._original.layers[layer])
-            self.cache.layers[layer].reorder_cache(torch.zeros(len(hidden), dtype=torch.long))
         return hidden, *args[1:]
 
     def before_norm(self, _: Any, args: Any) -> None:
@@ -156,8 +154,6 @@ class _Branches:
         for row, variant in enumerate(self._variants, 1):
             if layer in variant.mlp:
                 y[row] = variant.mlp[layer](x[row], y[row])
-        if self.cache is not None:
-            self.cache.layers[layer] = self._original.layers[layer]
         return y
 
     def _record(self, **activations: Tensor) -> None:

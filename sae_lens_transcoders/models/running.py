@@ -94,9 +94,9 @@ def watch_residual_norm(site: Site, listener: Callable[[Tensor], None]) -> Any:
 
 @torch.no_grad()
 def mlp_inputs(
-    model: Model, sites: Sequence[Site], tokens: Tensor, mask: Tensor | None = None
+    forward: Callable[[Tensor], Any], sites: Sequence[Site], tokens: Tensor
 ) -> list[MlpInput]:
-    """The input of each site, in rising order of layer; the model stops before the last MLP."""
+    """The input of each site, in rising order of layer; `forward` stops before the last MLP."""
     inputs: list[Tensor] = []
     norms: list[Tensor] = []
 
@@ -109,7 +109,7 @@ def mlp_inputs(
         for site in sites:
             stack.enter_context(watch_residual_norm(site, partial(record, norms)))
             stack.enter_context(site.watch_x(partial(record, inputs)))
-        logits_of(model, tokens, mask)
+        forward(tokens)
     if len(inputs) < len(sites):
         raise ValueError("A transcoder's input hook does not fire in this model.")
     return [MlpInput(*pair) for pair in zip(inputs, norms, strict=True)]

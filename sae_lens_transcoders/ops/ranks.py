@@ -103,10 +103,10 @@ class Ranks:
             result = function()
         except Exception as own:
             error = own
-        errors = self.everyones(error and _picklable(error))
-        if error := error or next(filter(None, errors), None):
-            self._common_error = error
-            raise error
+        if common := next(filter(None, self.everyones(error and _picklable(error))), None):
+            # All must raise the same kind, or they would handle it in different ways.
+            self._common_error = common
+            raise common from error
         return result
 
     def from_first(self, function: Callable[[], T]) -> T:
@@ -140,8 +140,9 @@ def rows_each(n_rows: int, n_ranks: int) -> int:
 
 def _picklable(error: Exception) -> Exception:
     """As one of the built-in kinds that callers tell apart."""
-    kinds = (FileExistsError, ValueError)
-    return next((kind for kind in kinds if isinstance(error, kind)), OSError)(str(error))
+    kinds = (FileExistsError, FileNotFoundError, ValueError)
+    kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
+    return kind(str(error) or repr(error))
 
 
 class _Summed(torch.autograd.Function):

@@ -1,8 +1,9 @@
 """Set a transcoder's starting point, and the size of its steps, from the first tokens of the run.
 
 By default each feature starts as one real token: it looks for that token's input and writes that
-token's output. Step sizes are relative to the weights that result, so that one learning rate suits
-any model, layer and width. All ranks see all tokens, and each keeps its own features.
+token's output. No two start alike. Step sizes are relative to the weights that result, so that one
+learning rate suits any model, layer and width. All ranks see all tokens, and each keeps its own
+features.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.ops.code import SparseCode, encode
 from sae_lens_transcoders.ops.select import TopK
+from sae_lens_transcoders.ops.twins import repeats_earlier, sketch
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
 
@@ -21,6 +23,7 @@ WHITENING_POWER = 0.4
 """0.5 would whiten fully, and give directions of pure noise the same weight as any other."""
 STEP_GAINS = {"W_enc": 600.0, "b_enc": 600.0, "W_dec": 1500.0, "b_dec": 30.0, "W_skip": 30.0}
 FINE_TUNING_GAIN = 0.1
+BLENDED_TOKENS = 2
 FULL_GAIN_WIDTH = 1024
 """Adam moves all of a row's entries at once, so in a wider model the same gain overshoots."""
 
@@ -32,7 +35,7 @@ class Calibration:
         self, module: TrainingTranscoder, n_tokens: int, seed: int, start: Transcoder | None
     ) -> None:
         self._module, self._start = module, start
-        self._generator = torch.Generator().manual_seed(seed)
+        self._seed, self._generator = seed, torch.Generator().manual_seed(seed)
         self._draws_features = module.whitening is not None
         self._wanted = max(n_tokens, module.cfg.d_sae if self._draws_features else 0)
         self._n = 0
@@ -77,14 +80,35 @@ class Calibration:
         if self._start is not None:
             _adopt(module, self._start)
         elif self._draws_features:
+            self._tell_copies_apart(x.to(module.W_enc), y.to(module.W_enc))
             self._whiten_and_draw(dx, dy)
         else:
-            for own, noise in self._noise():
+            for own, noise in self._noise(self._generator):
                 module.W_enc[own] = F.normalize(noise, dim=1)
         u = module.standardise(x)
         if self._start is None and self._draws_features:
             _fit_scales(module, u[:1024], y[:1024].to(u))
         _set_step_sizes(module, u, 1.0 if self._start is None else FINE_TUNING_GAIN)
+
+    def _tell_copies_apart(self, x: Tensor, y: Tensor) -> None:
+        """Similar tokens give the same feature, so each repeat is blended with other tokens."""
+        module, seeded = self._module, torch.Generator().manual_seed(self._seed + 1)
+        sketches = module.ranks.joined(sketch(module.W_dec, module.b_dec), module.cfg.d_sae)
+        is_copy = repeats_earlier(sketches)[module.features]
+        shape = module.cfg.d_sae, BLENDED_TOKENS
+        tokens = torch.randint(len(x), shape, generator=seeded)[module.features].to(x.device)
+        weights = F.normalize(torch.randn(shape, generator=seeded)[module.features].to(x), dim=1)
+        for own, noise in self._noise(seeded):
+            copies = own.start + is_copy[own].nonzero()[:, 0]
+            for rows, batch, mean in (
+                (module.W_enc, x, module.x_mean),
+                (module.W_dec, y, module.b_dec),
+            ):
+                others = (weights[copies, :, None] * (batch[tokens[copies]] - mean)).sum(1)
+                rows[copies] = mean + (rows[copies] - mean + others) / 2**0.5
+            # A corpus may have too few different tokens for all the blends to differ.
+            norms = (module.W_dec[copies] - module.b_dec).norm(dim=1, keepdim=True)
+            module.W_dec[copies] += 0.25 * norms * F.normalize(noise[is_copy[own]], dim=1)
 
     def _whiten_and_draw(self, dx: Tensor, dy: Tensor) -> None:
         module = self._module
@@ -99,19 +123,19 @@ class Calibration:
         if module.W_skip is not None:  # ridge regression of y on u
             cross = (self._products["xy"] / self._n - dx.outer(dy)).to(device)
             module.W_skip.copy_(cross.T @ (directions / (damped * gains) @ directions.T))
-        for own, noise in self._noise():
+        for own, noise in self._noise(self._generator):
             u = module.standardise(module.W_enc[own])
             module.W_dec[own] -= module.linear_part(u)
             # The noise tells apart features that were drawn from equal tokens.
             module.W_enc[own] = F.normalize(u + 0.1 * noise, dim=1)
 
-    def _noise(self) -> Iterator[tuple[slice, Tensor]]:
+    def _noise(self, generator: torch.Generator) -> Iterator[tuple[slice, Tensor]]:
         """Blocks of this rank's rows, with noise that does not depend on the number of ranks."""
         module = self._module
         for first in range(0, module.features.stop, 4096):
             shape = min(4096, module.cfg.d_sae - first), module.cfg.d_in
             own, theirs = _overlap(module.features, first, shape[0])
-            yield own, torch.randn(shape, generator=self._generator)[theirs].to(module.W_enc)
+            yield own, torch.randn(shape, generator=generator)[theirs].to(module.W_enc)
 
 
 def _overlap(features: slice, first: int, n_rows: int) -> tuple[slice, slice]:

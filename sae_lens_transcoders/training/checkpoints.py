@@ -22,6 +22,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import PARTIAL, require_known_version, staged
+from sae_lens_transcoders.formats.sae_lens_folder import with_revision
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.ops.ranks import Ranks, Rows
@@ -40,7 +41,7 @@ _RUN_SETTINGS = (
 )
 _TRANSCODER_SETTINGS = (
     *("d_in", "d_sae", "k", "signed", "skip_connection", "init", "outlier_factor"),
-    *("penalty", "target_l0"),
+    *("penalty", "target_l0", "template_date"),
 )
 _RUN_RECIPE = (
     *("training_tokens", "lr", "lr_end", "lr_scheduler_name", "lr_warm_up_steps", "lr_decay_steps"),
@@ -152,7 +153,10 @@ class Checkpoint(NamedTuple):
     folder: Path
     model: ModelIdentity
     """Its fingerprint is that of the run's last layer."""
+    commit: str | None
+    """At which to load the model, if the settings still name the same one."""
     wandb_id: str | None
+    """None if the new run is a fork, with another learning rate or penalty."""
 
 
 def find_checkpoint(plan: Plan) -> Checkpoint | None:
@@ -167,14 +171,14 @@ def find_checkpoint(plan: Plan) -> Checkpoint | None:
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
         state = _read_json(file.parent)
         with naming_damage(file.parent):
-            if changed := _changes(state, ours, plan):
-                complaints.append(f"{file.parent} is of another run: {'; '.join(changed)}.")
-                continue
-            # Other ranks may have another working folder.
-            found = Checkpoint(file.parent.absolute(), _model_of(file, plan), state.get("wandb_id"))
-        if found.model.name == plan.model.name:
+            found = _checkpoint(file.parent, state, plan)
+            changed = _changes(state, ours, found, plan)
+        if changed:
+            complaints.append(f"{file.parent} is of another run: {'; '.join(changed)}.")
+        elif found.model.name == plan.model.name:
             return found
-        fitting.append(found)
+        else:
+            fitting.append(found)
     if fitting:  # the model may have moved, which its fingerprint will tell
         return fitting[0]
     raise ValueError(
@@ -182,9 +186,27 @@ def find_checkpoint(plan: Plan) -> Checkpoint | None:
     )
 
 
-def _changes(state: dict[str, Any], ours: dict[str, Any], plan: Plan) -> list[str]:
+def _checkpoint(folder: Path, state: dict[str, Any], plan: Plan) -> Checkpoint:
+    theirs, ours = state["recipe"], recipe(plan)
+    model = _model_of(folder, state["identity"]["layers"][-1])
+    is_same_revision = ours["revision"] in (None, theirs.get("revision"), model.revision)
+    is_fork = any(ours[name] != theirs[name] for name in ("lr", "l1_coefficient"))
+    return Checkpoint(
+        folder.absolute(),  # other ranks may have another working folder
+        model,
+        model.revision_for(str(plan.model.name)) if is_same_revision else None,
+        None if is_fork else state.get("wandb_id"),
+    )
+
+
+def _changes(
+    state: dict[str, Any], ours: dict[str, Any], found: Checkpoint, plan: Plan
+) -> list[str]:
     theirs = state["identity"] | state["recipe"]
-    if not plan.cfg.sae.allow_other_model:  # versions 1 and 2 have this for a fingerprint
+    if ours.get("revision") == found.model.revision is not None:  # its branch, given as a commit
+        theirs["revision"] = found.model.revision
+    # Versions 1 and 2 have no fingerprint, only the model's last name.
+    if not plan.cfg.sae.allow_other_model:
         ours = ours | {"model_name": Path(str(plan.model.name)).name}
     changed = [f"{k} was {theirs[k]}, now {v}" for k, v in ours.items() if v != theirs.get(k, v)]
     n_steps = max(trainer["n_steps"] for trainer in state["trainers"].values())
@@ -193,11 +215,11 @@ def _changes(state: dict[str, Any], ours: dict[str, Any], plan: Plan) -> list[st
     return changed
 
 
-def _model_of(state_file: Path, plan: Plan) -> ModelIdentity:
-    folder = state_file.parent
+def _model_of(folder: Path, layer: int) -> ModelIdentity:
     if not (folder / SAE_CFG_FILENAME).exists():
-        folder /= site_id(plan.layers[-1])
-    return ModelIdentity.from_metadata(read_config(folder / SAE_CFG_FILENAME)["metadata"])
+        folder /= site_id(layer)
+    metadata = read_config(folder / SAE_CFG_FILENAME)["metadata"]
+    return ModelIdentity.from_metadata(with_revision(metadata, folder))
 
 
 def discard(checkpoint: Path) -> None:

@@ -8,6 +8,7 @@ from sae_lens.config import json_dict
 from simple_parsing import field as flag
 from simple_parsing import list_field
 
+from sae_lens_transcoders.data.chat import DEFAULT_DATE
 from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR
 
 _ZERO_ON_THE_COMMAND_LINE = {"custom_args": {"default": 0}}
@@ -36,10 +37,11 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
         domain_dataset_path: Domain text or conversations to mix into dataset_path.
         domain_fraction: The domain's share of the tokens that are trained on; by default 0.01.
         sources: More corpora, each as JSON with `path`, `weight` (its share of the tokens) and
-            optionally `name`, `subset` and `split`. dataset_path takes what is left; without it,
-            the weights are relative.
+            optionally `name`, `subset`, `split` and `bad_rows`. dataset_path takes what is left;
+            without it, the weights are relative.
         eval_dataset_paths: Held-out data to evaluate on. Domain rows that repeat it are left out.
         exclude_prompts_paths: Probe prompts or pairs. All rows that repeat them are left out.
+        template_date: What a chat template takes for today, as in 2026-05-05.
         checkpoint_every_minutes: Keep one recent checkpoint, renewed this often; 0 for none.
     """
 
@@ -58,6 +60,7 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
     sources: list[Any] = flag(default_factory=list, type=json_dict, nargs="*")
     eval_dataset_paths: list[str] = list_field()
     exclude_prompts_paths: list[str] = list_field()
+    template_date: str = DEFAULT_DATE
     checkpoint_every_minutes: float = 15.0
 
     # SAELens's settings for autoencoders, which a transcoder has no use for.

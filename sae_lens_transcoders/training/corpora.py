@@ -9,7 +9,8 @@ from sae_lens_transcoders.training.config import require
 
 GENERAL, DOMAIN = "general", "domain"
 DEFAULT_DOMAIN_FRACTION = 0.01
-_SOURCE_KEYS = {"path", "weight", "name", "subset", "split"}
+_SOURCE_OPTIONS = ("subset", "split", "bad_rows")
+_SOURCE_KEYS = {"path", "weight", "name", *_SOURCE_OPTIONS}
 
 
 def mixture(cfg: Any, general: Data | None) -> tuple[dict[str, Source], dict[str, float]]:
@@ -17,18 +18,19 @@ def mixture(cfg: Any, general: Data | None) -> tuple[dict[str, Source], dict[str
     sources: dict[str, Source] = {}
     shares: dict[str, float] = {}
     for entry in _entries(cfg.sae):
-        name = str(entry.get("name", entry["path"]))
+        options = {key: entry[key] for key in _SOURCE_OPTIONS if key in entry}
+        source = Source.of(entry["path"], streaming=cfg.streaming, **options)
+        # Two subsets or splits of one path need a name each.
+        name = str(entry.get("name", source if str(entry["path"]) in sources else entry["path"]))
         require(name not in (*sources, GENERAL), f"The source name {name!r} is taken")
-        split = entry.get("split", "train")
-        sources[name] = Source(entry["path"], entry.get("subset"), split, cfg.streaming)
-        shares[name] = entry["weight"]
+        sources[name], shares[name] = source, entry["weight"]
     total = math.fsum(shares.values())
     if general is None:
         require(cfg.sae.sources and total > 0, "Give a dataset_path, or sources with weights")
         shares = {name: share / total for name, share in shares.items()}
     else:
         require(total <= 1, f"Beside dataset_path, weights are shares; these add up to {total}")
-        sources = {GENERAL: Source(general, streaming=cfg.streaming)} | sources
+        sources = {GENERAL: Source.of(general, streaming=cfg.streaming)} | sources
         shares = {GENERAL: 1 - total} | shares
     shares = {name: share for name, share in shares.items() if share > 0}
     return {name: sources[name] for name in shares}, shares
@@ -45,7 +47,8 @@ def _entries(sae: Any) -> list[dict[str, Any]]:
     for entry in entries:
         require(
             isinstance(entry, dict) and {"path", "weight"} <= set(entry) <= _SOURCE_KEYS,
-            f"A source has a path and a weight, and may have a name, subset and split, not {entry}",
+            "A source has a path and a weight, and may have a name, subset, split and bad_rows, "
+            f"not {entry}",
         )
         require(isinstance(entry["path"], str | Path), "A source's path must be a path or a name")
         weight = entry["weight"]

@@ -20,6 +20,8 @@ class Feed:
     def __init__(self) -> None:
         self.repeats = self.rows_left_out = self._tokens_in_pass = 0
         self.left_out: Counter[str] = Counter()
+        self.found: dict[str, Any] | None = None
+        """The census of a corpus's first pass, as far as it has come."""
 
     def read(self, n_tokens: int) -> list[Tokens]:
         """At least `n_tokens`, in whole contexts."""
@@ -32,6 +34,8 @@ class Feed:
                 if (n := self.rows_left_out)
                 else ""
             )
+            if self.found and (n := self.found["totals"].get("skipped")):
+                reason += f": {n} of its rows were skipped as bad"
             raise ValueError(f"{name} has no tokens to train on{reason}.")
         self.repeats, self._tokens_in_pass = self.repeats + 1, 0
 
@@ -41,11 +45,13 @@ class Feed:
             "rows_left_out": self.rows_left_out,
             "tokens_in_pass": self._tokens_in_pass,
             "left_out": dict(self.left_out),
+            "found": self.found,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.repeats, self.rows_left_out = state["repeats"], state["rows_left_out"]
         self._tokens_in_pass, self.left_out = state["tokens_in_pass"], Counter(state["left_out"])
+        self.found = state.get("found")
 
 
 class CorpusFeed(Feed):
@@ -70,6 +76,8 @@ class CorpusFeed(Feed):
         while n_tokens > 0:
             context = next(self._stream, None)
             self.rows_left_out = max(self.rows_left_out, self._stream.rows_left_out)
+            if not self.repeats:
+                self.found = self._stream.census.to_dict()
             if context is None:
                 self._start_again(self._source)
                 self._stream = ContextStream(self._source, self._layout, self._held_out)

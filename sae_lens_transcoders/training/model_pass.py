@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sae_lens_transcoders.data.contexts import Context, in_batches, share_of
+from sae_lens_transcoders.data.batches import Continuation, continuations, in_batches, share_of
+from sae_lens_transcoders.data.contexts import Context
 from sae_lens_transcoders.models.parts import Model, device_of
+from sae_lens_transcoders.models.prefix_cache import PrefixCache
 from sae_lens_transcoders.models.running import mlp_inputs
 from sae_lens_transcoders.models.sites import Site
 from sae_lens_transcoders.ops.ranks import Ranks
@@ -35,30 +37,32 @@ class ModelPass:
     """Turns contexts into their MLP inputs. Each rank runs a share, and all get the whole."""
 
     def __init__(self, model: Model, sites: Sequence[Site], cfg: Any, ranks: Ranks) -> None:
-        self._model, self._sites, self._ranks = model, sites, ranks
+        self._sites, self._ranks = sites, ranks
+        self._prefixes = PrefixCache(model, sites[-1].layer)
         wanted = cfg.store_batch_size_prompts * cfg.context_size
         self._max_tokens = tokens_per_pass(wanted, device_of(sites[0].mlp))
         self._store_device = cfg.act_store_device
         self.replay = Replay[list[Tokens]]()
 
     def __call__(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
-        text = tuple((c.is_conversation, *c.tokens) for c, _ in contexts)
+        text = tuple((c.is_conversation, c.n_repeated, *c.tokens) for c, _ in contexts)
         if len(set(self._ranks.everyones(hash(text)))) > 1:
             raise ValueError("All ranks must be given the same rows, which they then share out.")
         return self.replay.result(text, lambda: self._shared_out(contexts))
 
     def _shared_out(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
+        rows = continuations(contexts, self._prefixes.pass_cost)
         if (ranks := self._ranks).size == 1:
-            return self._run(contexts)
-        own = share_of(contexts, ranks.rank, ranks.size)
+            return self._run(rows)
+        own = share_of(rows, ranks.rank, ranks.size)
         # A rank with nothing to do still has to know the activations' shape and dtype.
-        parts = self._run(own) or [self._run(contexts[:1])[0].at(slice(0))]
+        parts = self._run(own) or [self._run(rows[:1])[0].at(slice(0))]
         return [Tokens(*map(ranks.joined, Tokens.concatenated(parts, self._store_device)))]
 
-    def _run(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
+    def _run(self, rows: list[Continuation]) -> list[Tokens]:
         parts = []
-        for batch in in_batches(contexts, self._max_tokens):
-            layers = mlp_inputs(self._model, self._sites, batch.tokens)
+        for batch in in_batches(rows, self._max_tokens):
+            layers = mlp_inputs(self._prefixes.continuing(batch.prefix), self._sites, batch.tokens)
             device = self._store_device
             xs = [x[batch.counted].to(device) for x, _ in layers]
             ratios = [relative_to_context(norm, batch.counted).to(device) for _, norm in layers]

@@ -2,18 +2,16 @@
 
 import json
 import warnings
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import torch
 from sae_lens import SAEConfig, Transcoder
 
-from sae_lens_transcoders.data.contexts import LAYOUT_SETTINGS, ContextStream, Layout
+from sae_lens_transcoders.data.contexts import LAYOUT_SETTINGS, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
-from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.models.architectures import names_mlp_site
 from sae_lens_transcoders.models.identity import ALLOWING_FLAG, ModelIdentity
@@ -38,7 +36,6 @@ from sae_lens_transcoders.privacy import public_settings
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import require
 from sae_lens_transcoders.training.corpora import GENERAL, mixture
-from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed
 from sae_lens_transcoders.training.settings import (
     check_settings,
     loading_options,
@@ -68,9 +65,9 @@ class Plan:
         model: Model | None,
         start: Transcoder | None,
         ranks: Ranks,
-        revision: str | None = None,
+        commit: str | None = None,
     ) -> None:
-        """`revision` serves if the settings ask for none."""
+        """`commit` is of the model, and outranks the revision that the settings name."""
         check_settings(cfg)
         for device in {cfg.device, cfg.llm_device, cfg.act_store_device}:
             usable_device(device)
@@ -81,17 +78,17 @@ class Plan:
         self.sources, self.shares = mixture(cfg, (general or None) if dataset is None else dataset)
         self.starts = starts_by_layer(cfg, start)
         self.layers = sorted(self.starts)
-        self.model = self._choose_model(model, revision)
+        self.model = self._choose_model(model, commit)
         self._facts = self._read_model_config() if model is None else self._inspect(model)
         self.configs = {
             n: completed(cfg, self._facts.d_model, s, ranks.size) for n, s in self.starts.items()
         }
         self._layout_settings = {name: getattr(cfg, name) for name in LAYOUT_SETTINGS}
+        self._layout_settings["template_date"] = str(cfg.sae.template_date)
         self.layout = Layout.from_settings(
             self._layout_settings, self._facts.tokenizer, self._facts.max_positions
         )
         self._held_out = self._read_held_out()
-        self._try_sources()
         self._compare_with_starts()
         self.output_path, self.checkpoint_path, self.resume_path = (
             None if path is None else Path(path).expanduser()
@@ -122,15 +119,16 @@ class Plan:
         )
         return public_settings(as_json(metadata))
 
-    def _choose_model(self, model: Model | None, revision: str | None) -> ModelIdentity:
+    def _choose_model(self, model: Model | None, commit: str | None) -> ModelIdentity:
         """Its name and commit. Fine-tuning takes those of its start, unless the settings differ."""
         start = self.starts[self.layers[0]]
         name = model_name_for(self.cfg, model, start)
         if model is not None:
-            return ModelIdentity(name, revision_of(model) if name == name_of(model) else None)
+            own = revision_of(model) if name == name_of(model) else None
+            return ModelIdentity(name, own or self.loading_options.get("revision"))
+        revision = commit or self.loading_options.get("revision")
         if start is not None and revision is None:
             revision = ModelIdentity.from_metadata(start.cfg.metadata).revision_for(name)
-        revision = self.loading_options.get("revision") or revision
         self.loading_options = pinned(name, self.loading_options | {"revision": revision})
         return ModelIdentity(name, self.loading_options.get("revision"))
 
@@ -144,12 +142,13 @@ class Plan:
 
         @cache
         def read(*paths: str) -> HeldOutPrompts | None:
-            return HeldOutPrompts(map(Source, paths), self.layout.tokenizer) if paths else None
+            return HeldOutPrompts(paths, self.layout.tokenizer) if paths else None
 
-        return {
-            name: read(*sae.exclude_prompts_paths, *(sae.eval_dataset_paths * (name != GENERAL)))
-            for name in self.sources
-        }
+        probes, both = (
+            sae.exclude_prompts_paths,
+            [*sae.exclude_prompts_paths, *sae.eval_dataset_paths],
+        )
+        return {name: read(*(probes if name == GENERAL else both)) for name in self.sources}
 
     def _read_model_config(self) -> _ModelFacts:
         name = str(self.model.name)
@@ -174,21 +173,6 @@ class Plan:
             adds_raw_output(model),
         )
 
-    def _try_sources(self) -> None:
-        """Read the start of each, so that a wrong or empty one is found now."""
-        for name, source in self.sources.items():
-            if name == GENERAL and self.cfg.use_cached_activations:
-                path, d_model = self.cfg.cached_activations_path, self._facts.d_model
-                CacheFeed(path, self.layout, self.layers, d_model, torch.float32).read(1)
-            else:
-                require(
-                    not isinstance(source.data, Iterator),
-                    "Training reads its data more than once, so it cannot be an iterator",
-                )
-                CorpusFeed(source, self.layout, self.held_out_from(name), lambda _: []).read(1)
-        for path in self.cfg.sae.eval_dataset_paths:
-            require(next(ContextStream(Source(path), self.layout), None), f"{path} has no tokens")
-
     def _compare_with_starts(self) -> None:
         if (start := self.starts[self.layers[0]]) is None:
             return
@@ -199,11 +183,10 @@ class Plan:
                 f"We train from an MLP's input to its raw output, not {hooks[0]} to {hooks[1]}",
             )
         self.require_family(ModelIdentity.from_metadata(start.cfg.metadata), "The transcoder")
-        for name in ("context_size", "prepend_bos"):
-            if (own := start.cfg.metadata.get(name)) not in (None, getattr(self.cfg, name)):
+        for name, ours in as_json(self._layout_settings).items():
+            if (own := as_json(start.cfg.metadata.get(name))) not in (None, ours):
                 warnings.warn(
-                    f"The transcoder's {name} is {own}, and this run's {getattr(self.cfg, name)}.",
-                    stacklevel=1,
+                    f"The transcoder's {name} is {own}, and this run's {ours}.", stacklevel=1
                 )
 
 

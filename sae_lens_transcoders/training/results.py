@@ -21,6 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
+from sae_lens_transcoders.data.census import Census
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.locating import transcoders_in
@@ -122,7 +123,7 @@ def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, 
     """
     cfg = plan.cfg
     held_out = public_names(cfg.sae.eval_dataset_paths)
-    sources = {name: Source(path) for path, name in held_out.items()} or {
+    sources = {name: Source.of(path) for path, name in held_out.items()} or {
         public_names(plan.sources)[name]: source
         for name, source in plan.sources.items()
         if not (name == GENERAL and cfg.use_cached_activations)
@@ -154,5 +155,7 @@ def summary(output: Path, report: dict[str, Any]) -> str:
         if rows := report["rows_left_out_by_source"][name]:
             line += f", {rows:,} rows left out because they repeat held-out prompts"
         lines.append(line)
+        if found := report["found_by_source"].get(name):
+            lines.append(f"    read {Census.from_dict(found)}")
     left_out = ", ".join(f"{reason} {n:,}" for reason, n in report["tokens_left_out"].items())
     return "\n".join([*lines, f"  tokens left out: {left_out}"])

@@ -32,6 +32,7 @@ from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import evaluate_run
 from sae_lens_transcoders.training.settings import evaluates
+from sae_lens_transcoders.training.source_checks import check_sources
 from sae_lens_transcoders.training.stopping import CheckpointSchedule, stop_requests
 from sae_lens_transcoders.training.store import Store
 from sae_lens_transcoders.training.trainer import Trainer
@@ -61,10 +62,13 @@ class TranscoderTrainingRunner:
         self._resume_from = ranks.from_first(lambda: checkpoints.find_checkpoint(plan))
         if self._resume_from is not None:
             plan.require_family(self._resume_from.model, "The checkpoint")
-            revision = self._resume_from.model.revision_for(str(plan.model.name))
-            if revision not in (None, plan.model.revision):  # its branch has moved on since
-                plan = make_plan(revision)
+            commit = self._resume_from.commit
+            if commit not in (None, plan.model.revision):  # its branch has moved on since
+                plan = make_plan(commit)
         self.plan = plan
+        for line in ranks.on_all(lambda: check_sources(plan)):
+            if ranks.is_first:
+                tqdm.write(line, file=sys.stderr)
         self.model = self._load_model() if override_model is None else override_model
         if not cfg.sae.allow_other_model:
             ranks.on_all(self._require_own_model)
@@ -137,10 +141,10 @@ class TranscoderTrainingRunner:
                 bar.update()
         store.model_pass.replay.is_recording = False
 
-    def save_checkpoint(self, prefix: str = "") -> Path:
+    def save_checkpoint(self, prefix: str = "", folder: Path | None = None) -> Path:
         """A folder that resumes the run, and that also loads as the transcoder so far."""
         name = f"{prefix}{self.n_steps * self.cfg.train_batch_size_tokens}"
-        wanted = Path(str(self.plan.checkpoint_path), name)
+        wanted = Path(str(folder or self.plan.checkpoint_path), name)
         path = save_under_free_name(wanted, self._write_checkpoint)
         self._schedule.note_saved()
         return path
@@ -216,10 +220,13 @@ class TranscoderTrainingRunner:
     def _step(self) -> None:
         # A checkpoint that an error calls for must serve this batch again.
         self._store_before_step, step = self.store.state_dict(), self.n_steps
-        for layer, x, y in self.store.next_batch():
-            if self.trainers[layer].n_steps == step:
-                self.trainers[layer].step(x, y)
-        self._store_before_step = None
+        try:
+            for layer, x, y in self.store.next_batch():
+                if self.trainers[layer].n_steps == step:
+                    self.trainers[layer].step(x, y)
+        finally:
+            if self.n_steps > step:
+                self._store_before_step = None
 
     @contextmanager
     def _rescuing(self) -> Iterator[None]:

@@ -86,6 +86,7 @@ def starts_by_layer(cfg: Any, start: Transcoder | None) -> dict[int, Transcoder 
     if not fine_tunes:
         return dict.fromkeys(layers)
     if start is not None:
+        require(not cfg.from_pretrained_path, "Give override_sae or from_pretrained_path, not both")
         require(isinstance(start, Transcoder), "override_sae must be a sae_lens.Transcoder")
         require(layers in ([], [layer_of(start)]), f"override_sae is for layer {layer_of(start)}")
         starts = [start]

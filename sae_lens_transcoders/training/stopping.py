@@ -16,13 +16,12 @@ from sae_lens_transcoders.training import checkpoints, results
 from sae_lens_transcoders.training.plan import Plan
 
 logger = logging.getLogger(__name__)
-_HOW_TO_RESUME = "To go on, add --resume_from_checkpoint {}"
 
 
 class CheckpointSchedule:
     """Those that `n_checkpoints` asks for stay. The one that the clock asks for is replaced."""
 
-    def __init__(self, plan: Plan, save: Callable[[str], Path]) -> None:
+    def __init__(self, plan: Plan, save: Callable[..., Path]) -> None:
         self._plan, self._save = plan, save
         self._rolling: Path | None = None
         self._last_saved = time.monotonic()
@@ -35,7 +34,7 @@ class CheckpointSchedule:
         if wants_stop and self._plan.checkpoint_path is None:
             raise InterruptedException("Stopped. There is no checkpoint_path to save to.")
         if wants_stop:
-            raise InterruptedException(f"Stopped. {_HOW_TO_RESUME.format(self._save(''))}")
+            raise InterruptedException(f"Stopped. {self._save_for_good()}")
         if step * parts // total > (step - 1) * parts // total:
             self.save_if_possible()
         elif wants_rolling:
@@ -48,7 +47,7 @@ class CheckpointSchedule:
             return self._save(prefix)
         except ConnectionError:  # a rank is lost
             raise
-        except OSError as error:
+        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
             logger.warning("Training goes on without this checkpoint: %s", error)
             self._last_saved = time.monotonic()
             return None
@@ -59,10 +58,21 @@ class CheckpointSchedule:
         plan = self._plan
         if is_dealt_with or plan.checkpoint_path is None or not plan.ranks.all_raised(error):
             return
+        self._rolling = None  # which stays, since the error may have spoilt an update
         try:
-            error.add_note(f"The run is saved. {_HOW_TO_RESUME.format(self._save(''))}")
+            error.add_note(f"The run is saved. {self._save_for_good()}")
         except Exception as second:  # which must not hide the first
             error.add_note(f"No checkpoint could be saved: {second}")
+
+    def _save_for_good(self) -> str:
+        """For a run that stops, beside its output if need be. Returns how to resume."""
+        try:
+            path = self._save()
+        except OSError as error:
+            if self._plan.output_path is None or isinstance(error, ConnectionError):
+                raise
+            path = self._save(folder=Path(f"{self._plan.output_path.absolute()}-checkpoints"))
+        return f"To go on, add --resume_from_checkpoint {path}"
 
     def note_saved(self) -> None:
         """Something later is now whole on disk, or nothing is yet to be lost."""

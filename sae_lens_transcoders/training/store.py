@@ -132,6 +132,7 @@ class Store:
             "share_by_source": {
                 name: n / max(1, sum(tokens.values())) for name, n in tokens.items()
             },
+            "found_by_source": {name: pool.feed.found for name, pool in pools},
             "repeats_by_source": {name: pool.feed.repeats for name, pool in pools},
             "rows_left_out_by_source": {name: pool.feed.rows_left_out for name, pool in pools},
             "tokens_left_out": dict.fromkeys(("first_position", "bos", "padding", "outlier"), 0)

@@ -29,6 +29,8 @@ def tracked(plan: Plan, resumed_id: str | None) -> Iterator[str | None]:
         id=logger.wandb_id or resumed_id,
         resume="allow" if plan.resume_path else None,
         config=shared_settings(plan.cfg),
+        # The command line and the console may hold a token, and do hold local paths.
+        settings=wandb.Settings(x_disable_meta=True, console="off"),
     ) as run:
         yield run.id
 

@@ -14,6 +14,7 @@ from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.pages import spare_pages
 from sae_lens_transcoders.ops.ranks import Rows
 from sae_lens_transcoders.ops.statistics import Reconstruction
+from sae_lens_transcoders.ops.twins import repeats_earlier, sketch
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
 
@@ -81,16 +82,16 @@ class Trainer:
         loss = torch.stack(list(losses.values())).sum() / len(x)
         loss.backward()
         self._update()
+        step, self.n_steps = self.n_steps, self.n_steps + 1  # at once, in case of an error below
         with torch.no_grad():
             counts = module.ranks.joined(code.firing_counts(), module.cfg.d_sae)
             l0 = counts.sum() / len(x)
-            module.sparsity.observe(code, l0, self.n_steps)
-            self._count(counts, len(x))
+            module.sparsity.observe(code, l0, step)
+            self._count(counts, len(x), step)
             self._summed_loss += loss
             self._last = {f"losses/{name}": value / len(x) for name, value in losses.items()}
             self._last |= {"losses/overall_loss": loss.detach(), "metrics/l0": l0}
             self._last_batch = y, prediction.detach()
-            self.n_steps += 1
             if module.cfg.revive_dead_features and self._is_time_to_revive():
                 self._revive(u, y - prediction, code)
 
@@ -106,8 +107,8 @@ class Trainer:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def _count(self, counts: Tensor, n_tokens: int) -> None:
-        if self.n_steps % self.cfg.feature_sampling_window == 0:
+    def _count(self, counts: Tensor, n_tokens: int, step: int) -> None:
+        if step % self.cfg.feature_sampling_window == 0:
             self._firing_counts[1] = self._firing_counts[0]
             self._firing_counts[0] = 0
             self._window_tokens = [0, self._window_tokens[0]]
@@ -137,8 +138,11 @@ class Trainer:
         bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
         acts = strongest + bias[:, None]
         fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
-        module.W_enc[dead], module.b_enc[dead] = rows, bias
-        module.W_dec[dead] = 0.25 * fit / acts.square().sum(1, keepdim=True)
+        # Similar tokens would give copies. Those features wait for the next turn.
+        is_new = ~repeats_earlier(ranks.joined(sketch(fit)))
+        all_dead, dead, new = all_dead[is_new], dead[is_new[is_own]], is_new[is_own]
+        module.W_enc[dead], module.b_enc[dead] = rows[new], bias[new]
+        module.W_dec[dead] = (0.25 * fit / acts.square().sum(1, keepdim=True))[new]
         for weight in (module.W_enc, module.b_enc, module.W_dec):
             state = self.optimizer.state[weight]
             state["exp_avg"][dead] = 0

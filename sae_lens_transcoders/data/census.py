@@ -1,0 +1,45 @@
+"""Count what a source holds, so that a user can see that it was read as they meant it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from sae_lens_transcoders.data.conversation import Conversation
+from sae_lens_transcoders.data.documents import Document
+
+
+@dataclass
+class Census:
+    shapes: Counter[str] = field(default_factory=Counter)
+    """Rows, by their shape."""
+    totals: Counter[str] = field(default_factory=Counter)
+    """Of turns, calls, tools, tokens, repeated tokens and skipped rows."""
+
+    def add(self, document: Document) -> None:
+        self.shapes[document.content.shape] += 1
+        self.totals["tokens"] += len(document.tokens)
+        if isinstance(chat := document.content.value, Conversation):
+            self.totals.update(
+                turns=len(chat.messages), calls=len(chat.calls), tools=len(chat.tools)
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"shapes": dict(self.shapes), "totals": dict(self.totals)}
+
+    @classmethod
+    def from_dict(cls, counts: dict[str, Any]) -> "Census":
+        return cls(**{name: Counter(some) for name, some in counts.items()})
+
+    def __str__(self) -> str:
+        totals = self.totals
+        shapes = ", ".join(f"{shape} {n:,}" for shape, n in self.shapes.most_common())
+        text = f"{self.shapes.total():,} rows ({shapes}), {totals['tokens']:,} tokens"
+        if totals["turns"]:
+            text += ", {turns:,} turns, {calls:,} calls, {tools:,} tools".format_map(totals)
+        if totals["repeated"]:
+            text += (
+                f"; {totals['repeated'] / totals['tokens']:.0%} of tokens repeat an earlier start"
+            )
+        if totals["skipped"]:
+            text += f"; {totals['skipped']:,} bad rows skipped"
+        return text

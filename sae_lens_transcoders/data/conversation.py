@@ -1,0 +1,130 @@
+"""The one form into which every shape of conversation is read."""
+
+import re
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from sae_lens_transcoders.data.literals import decoded
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = {"name", "id", "call_id", "type", "index", "status", "requestor", "caller"}
+_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """In the OpenAI shape that chat templates take, but with nothing left to interpret.
+
+    A message has a `role` (system, developer, user, assistant or tool) and text as its `content`.
+    An assistant's may have `tool_calls`, whose `arguments` are objects. A tool's has the
+    `tool_call_id` and `name` of the call that it answers, if there is one.
+    """
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+    """Other variables of the chat template, such as `documents`."""
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        return [call for message in self.messages for call in message.get("tool_calls", ())]
+
+
+def read_call(call: Any) -> dict[str, Any]:
+    call = decoded(call, "a tool call")
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError("a tool call names no function")
+    given = [decoded(function[k], f"a tool call's `{k}`") for k in _ARGUMENT_KEYS if k in function]
+    if not given and (others := set(function) - _CALL_KEYS):
+        raise ValueError(f"a tool call has `{min(others)}`, and no `arguments`")
+    arguments: Any = next((value for value in given if value not in (None, {}, [])), {})
+    if not isinstance(arguments, dict):
+        raise ValueError(f"a tool call's `arguments` are not an object, but {arguments!r:.40}")
+    return {
+        "id": call.get("call_id", call.get("id")),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def read_calls(calls: Any) -> list[dict[str, Any]]:
+    """From one, or from a list."""
+    return [read_call(call) for call in _listed(decoded(calls, "`tool_calls`"))]
+
+
+def read_tools(tools: Any) -> list[Tool]:
+    return [_tool(decoded(tool, "a tool")) for tool in _listed(decoded(tools, "`tools`"))]
+
+
+def _tool(tool: Any) -> Tool:
+    if not isinstance(tool, dict):
+        raise ValueError("`tools` is not a list of objects")
+    if "function" in tool:
+        if not isinstance(function := decoded(tool["function"], "a tool"), dict):
+            raise ValueError("a tool's `function` is not an object")
+        tool = tool | {"function": function}
+    elif "name" in tool:
+        names = {"input_schema": "parameters", "inputSchema": "parameters"}
+        function = {names.get(k, k): v for k, v in tool.items() if k != "type" and v is not None}
+        tool = {"type": "function", "function": function}
+    else:  # such as a provider's built-in search
+        return tool
+    if not isinstance(function.get("name"), str):
+        raise ValueError("a tool has no name")
+    if isinstance(function.get("parameters"), str):
+        function["parameters"] = decoded(function["parameters"], "a tool's `parameters`") or {}
+    return tool
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def linked(messages: list[Message]) -> list[Message]:
+    """Calls join the assistant's turn before them, and each result is tied to its call.
+
+    Logs repeat ids or have none, so each call gets one by its place. It keeps its own only if that
+    already has the nine letters or digits that Mistral's models need.
+    """
+    result: list[Message] = []
+    unanswered: list[tuple[Any, dict[str, Any]]] = []
+    used: set[str] = set()
+    for message in map(dict, messages):
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [call | {"id": _new_id(call["id"], used)} for call in calls]
+            new = list(zip((call["id"] for call in calls), message["tool_calls"], strict=True))
+            if result and result[-1]["role"] == "assistant":
+                message, new = _joined(result.pop(), message), unanswered + new
+            unanswered = new
+        elif message["role"] != "tool":
+            unanswered = unanswered if result and result[-1]["role"] == message["role"] else []
+        elif unanswered:
+            call = unanswered.pop(_answered_by(message, unanswered))[1]
+            message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        result.append(message)
+    return result
+
+
+def _new_id(own: Any, used: set[str]) -> str:
+    is_fit = isinstance(own, str) and _CALL_ID.fullmatch(own) and own not in used
+    used.add(new := own if is_fit else sha256(b"%d" % len(used)).hexdigest()[:9])
+    return new
+
+
+def _joined(first: Message, second: Message) -> Message:
+    text = "\n".join(filter(None, (first["content"], second["content"])))
+    calls = [*first.get("tool_calls", ()), *second["tool_calls"]]
+    return first | second | {"content": text, "tool_calls": calls}
+
+
+def _answered_by(result: Message, unanswered: list[tuple[Any, dict[str, Any]]]) -> int:
+    """By id, or else by name, or else the first."""
+    own_id, name = result.get("tool_call_id"), result.get("name")
+    by_id = [i for i, (call_id, _) in enumerate(unanswered) if call_id == own_id is not None]
+    by_name = [i for i, (_, call) in enumerate(unanswered) if call["function"]["name"] == name]
+    return (by_id or by_name or [0])[0]

@@ -1,0 +1,30 @@
+"""Rows as the model will read them."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from sae_lens_transcoders.data.census import Census
+from sae_lens_transcoders.data.contexts import Layout
+from sae_lens_transcoders.data.pairs import pair_template, prompt_of, sides_in
+from sae_lens_transcoders.data.rows import Source
+
+
+def preview(
+    source: Source, tokenizer: Any, date: str | None, census: Census
+) -> Iterator[dict[str, Any]]:
+    """Text is shown before it is packed, and a pair as its two prompts."""
+    settings = {"context_size": sys.maxsize, "template_date": date}
+    layout = Layout.from_settings(settings, tokenizer, sys.maxsize)
+    for row in source:
+        if sides := sides_in(row):
+            template = pair_template(tokenizer, date)
+            documents = {f"{row.place}, `{side}`": prompt_of(row, side, template) for side in sides}
+            for document in documents.values():
+                census.add(document)
+        else:
+            found = layout.document_in(row, source, census)
+            documents = {row.place: found} if found else {}
+        for place, (content, tokens) in documents.items():
+            text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+            yield {"place": place, "shape": content.shape, "n_tokens": len(tokens), "text": text}

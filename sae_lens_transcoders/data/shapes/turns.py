@@ -1,0 +1,113 @@
+"""Lists of turns: OpenAI's messages and response items, Anthropic's blocks, and ShareGPT's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sae_lens_transcoders.data.conversation import Message, read_call, read_calls
+from sae_lens_transcoders.data.literals import as_text, decoded
+
+_SPELLINGS = {
+    "system": "",
+    "developer": "",
+    "user": "human",
+    "assistant": "gpt model function_call tool_call",
+    "tool": "function ipython observation function_response tool_response",
+}
+_ROLES = {name: role for role, names in _SPELLINGS.items() for name in (role, *names.split())}
+_TEXT_BLOCKS = (None, "text", "input_text", "output_text", "refusal")
+
+
+def read_turns(turns: Any) -> list[Message]:
+    if not isinstance(turns := decoded(turns, "`messages`"), list):
+        raise ValueError("`messages` is not a list of messages")
+    return [message for turn in turns for message in _messages(decoded(turn, "a message"))]
+
+
+def _messages(turn: Any) -> Iterator[Message]:
+    if not isinstance(turn, dict):
+        raise ValueError("a message is not an object")
+    is_empty = any(turn.get(key, "") is None for key in ("content", "value"))
+    turn = {str(key).lower(): value for key, value in turn.items() if value is not None}
+    if (spelled := turn.pop("role", None) or turn.pop("from", None)) is None:
+        yield from _response_item(turn)
+        return
+    if (role := _ROLES.get(spelled := str(spelled).strip().lower())) is None:
+        raise ValueError(f"a message's role is {spelled!r}, not one of {', '.join(_SPELLINGS)}")
+    content = turn.pop("content", turn.pop("value", turn.get("refusal")))
+    calls = read_calls(turn.pop("tool_calls", None)) + read_calls(turn.pop("function_call", None))
+    if content is None and not calls and not is_empty:
+        raise ValueError(f"a message has {list(turn)}, but neither `content` nor `tool_calls`")
+    if spelled in ("function_call", "tool_call"):
+        content, calls = "", read_calls(content)
+    # In tau2 the user has tools too, whose calls and results the assistant never sees.
+    if turn.get("requestor") == "user" or (role == "user" and calls and not content):
+        return
+    calls = [] if role == "user" else calls
+    if role == "tool":
+        yield turn | _result(content, turn.get("tool_call_id", turn.get("id")))
+    else:
+        message = {"role": role, "content": ""} | ({"tool_calls": calls} if calls else {})
+        yield from _with_content(turn | message, "" if content is None else content)
+
+
+def _response_item(item: dict[str, Any]) -> Iterator[Message]:
+    match item.get("type"):
+        case "function_call":
+            yield {"role": "assistant", "content": "", "tool_calls": [read_call(item)]}
+        case "function_call_output":
+            yield _result(item.get("output"), item.get("call_id"))
+        case "reasoning":  # which is encrypted, or a summary that the model did not write
+            return
+        case None:
+            raise ValueError(f"a message has {list(item)}, but needs `role` and `content`")
+        case kind:
+            raise ValueError(f"it has an item of type {kind!r}, which a chat template cannot show")
+
+
+def _with_content(message: Message, content: Any) -> Iterator[Message]:
+    """Anthropic puts calls among the assistant's blocks, and results among the user's."""
+    blocks, has_results = content if isinstance(content, list) else [content], False
+    for block in blocks:
+        kind = block.get("type") if isinstance(block, dict) else None
+        if kind == "tool_result":
+            has_results = True
+            yield _result(block.get("content"), block.get("tool_use_id"))
+        elif kind in ("tool_use", "tool_call"):
+            message.setdefault("tool_calls", []).extend(read_calls(block.get("value", block)))
+        elif kind in ("thinking", "reasoning"):
+            thought = block.get("thinking", block.get("value", block.get("text", "")))
+            message["reasoning_content"] = message.get("reasoning_content", "") + str(thought)
+        elif kind != "redacted_thinking":
+            message["content"] += text_of(block)
+    if "tool_calls" in message and message["role"] != "assistant":
+        raise ValueError(f"a {message['role']} turn has tool calls")
+    if message["content"] or not has_results:
+        yield message
+
+
+def text_of(content: Any) -> str:
+    """From text, a block of text, or a list of those."""
+    if isinstance(content, list):
+        return "".join(map(text_of, content))
+    if not isinstance(content, dict):
+        return as_text(content)
+    if not _is_text_block(content):
+        raise ValueError(f"a message's content is {content.get('type', 'an object')}, not text")
+    return str(content.get("text", content.get("value", content.get("refusal"))))
+
+
+def _is_text_block(block: Any) -> bool:
+    has_text = isinstance(block, dict) and {"text", "value", "refusal"} & set(block)
+    return bool(has_text) and block.get("type") in _TEXT_BLOCKS
+
+
+def _result(content: Any, call_id: Any) -> Message:
+    """An object or a list is the tool's own data, unless it is a list of content blocks."""
+    kinds = (*_TEXT_BLOCKS[1:], "image", "image_url", "input_image")
+    is_blocks = (
+        isinstance(content, list)
+        and content
+        and all(isinstance(block, dict) and block.get("type") in kinds for block in content)
+    )
+    text = text_of(content) if is_blocks else "" if content is None else as_text(content)
+    return {"role": "tool", "content": text} | ({"tool_call_id": call_id} if call_id else {})
