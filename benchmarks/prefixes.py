@@ -1,7 +1,7 @@
 """Distinct tokens a second in a whole run, on conversations that share most of their length.
 
 A token is distinct if no earlier conversation has the same tokens up to it. Each run makes one pass
-over the conversations, and is timed from its settings to its saved result, with the model loaded.
+over the conversations, and is timed from loading the model to saving the result.
 The baseline gets the same conversations as token ids, which are run and counted whole.
 """
 
@@ -37,10 +37,11 @@ def conversations(text, tokenizer, args):
     return [{"messages": chat(system, ids[at : at + n_own - 5])} for at in starts]
 
 
-def seconds_for(model, rows, n_tokens, args):
+def seconds_for(rows, n_tokens, args):
     with tempfile.TemporaryDirectory() as folder:
         cfg = sae_lens.LanguageModelSAERunnerConfig(
             sae=slt.TopKTrainingTranscoderConfig(d_sae=4096, k=32, calibration_tokens=4096),
+            model_name=args.model,
             hook_name=f"blocks.{args.layer}.mlp",
             training_tokens=n_tokens,
             train_batch_size_tokens=512,
@@ -50,7 +51,7 @@ def seconds_for(model, rows, n_tokens, args):
             output_path=folder,
         )
         start = time.perf_counter()
-        sae_lens.LanguageModelSAETrainingRunner(cfg, rows, model).run()
+        sae_lens.LanguageModelSAETrainingRunner(cfg, rows).run()
         return time.perf_counter() - start
 
 
@@ -58,11 +59,10 @@ def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("text", type=Path, help='JSON lines of {"text"}')
     flags.add_argument("--model", default="ibm-granite/granite-4.0-350m")
-    for name, default in {"layer": 6, "rows": 400, "length": 400, "share": 0.9}.items():
+    for name, default in {"layer": 6, "rows": 400, "length": 400, "share": 0.905}.items():
         flags.add_argument(f"--{name}", type=type(default), default=default)
     args = flags.parse_args()
-    model = slt.load_model(args.model, "cpu", model_class_name="AutoModelForCausalLM")
-    model.tokenizer = tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
 
     rows = conversations(args.text, tokenizer, args)
     ids = [
@@ -73,8 +73,8 @@ def main():
     n_distinct = len({hash(tuple(one[:end])) for one in ids for end in range(1, len(one) + 1)})
     print(f"{hardware('cpu')}: {n_all:,} tokens, {1 - n_distinct / n_all:.1%} of them repeats")
     args.context_size = 2 * args.length
-    shared = seconds_for(model, rows, n_distinct, args)
-    whole = seconds_for(model, ids, n_all, args)
+    shared = seconds_for(rows, n_distinct, args)
+    whole = seconds_for(ids, n_all, args)
     print(
         f"distinct tokens a second: {n_distinct / shared:,.0f}, against {n_distinct / whole:,.0f} "
         f"when run whole: {whole / shared:.1f} x"

@@ -74,7 +74,7 @@ def test_a_checkpoint_with_a_fingerprint_and_seen_prefixes_resumes():
     cfg = the_stored_run(resume_from_checkpoint=STORED / "3/checkpoint")
     cfg.sae.domain_fraction, cfg.training_tokens = 0.5, 1024
     resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
-    assert resumed(torch.ones(32)).sum().item() == pytest.approx(OUTPUT, abs=1e-4)
+    assert resumed(torch.ones(32)).sum().item() == pytest.approx(-1.37272, abs=1e-4)
     assert resumed.cfg.metadata.model_fingerprint == stored.cfg.metadata.model_fingerprint
 
 

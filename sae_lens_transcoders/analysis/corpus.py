@@ -55,9 +55,8 @@ class Corpus:
         contexts, title = self._contexts(), f"Reading {self.source}"
         with tqdm(desc=title, total=self._max_tokens, unit="token", disable=not progress) as bar:
             while some := list(islice(contexts, 64)):
-                for batch in in_batches(
-                    continuations(some, self._prefixes.pass_cost), batch_tokens
-                ):
+                rows = continuations(some, self._prefixes.pass_cost)
+                for batch in in_batches(rows, batch_tokens, self._prefixes.max_attended):
                     yield batch, self._prefixes.continuing(batch.prefix)
                     bar.update(int(batch.counted.sum()))
 

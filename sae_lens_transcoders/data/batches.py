@@ -11,9 +11,6 @@ from torch.nn.utils.rnn import pad_sequence
 from sae_lens_transcoders.data.contexts import Context
 from sae_lens_transcoders.models.prefix import common_length
 
-MAX_ATTENDED_TOKENS = 2**16
-"""Rows x (prefix + tokens) in a pass. Each row has its own copy of one layer's prefix."""
-
 
 class Continuation(NamedTuple):
     """A context, cut into a prefix that is not run again and the tokens that follow it."""
@@ -72,14 +69,17 @@ def _by_prefix(
     yield tuple(prefix), group
 
 
-def in_batches(rows: list[Continuation], max_tokens: int) -> Iterator[TokenBatch]:
+def in_batches(
+    rows: list[Continuation], max_tokens: int, max_attended: int
+) -> Iterator[TokenBatch]:
+    """`max_attended` also counts the prefix, once for each row."""
     for prefix, same_prefix in groupby(rows, key=lambda row: row.prefix):
         waiting = list(same_prefix)
         while waiting:
             length = len(waiting[0].tokens)
             size = max_tokens // length
             if prefix:
-                size = min(size, MAX_ATTENDED_TOKENS // (len(prefix) + length))
+                size = min(size, max_attended // (len(prefix) + length))
             group, waiting = waiting[: max(1, size)], waiting[max(1, size) :]
             tokens = pad_sequence([torch.tensor(row.tokens) for row in group], batch_first=True)
             counted = pad_sequence([row.counted for row in group], batch_first=True)

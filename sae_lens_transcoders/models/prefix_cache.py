@@ -33,7 +33,10 @@ class PrefixCache:
         """With `last_layer`, the states serve only passes that stop in that block."""
         self._model, self._last_layer = model, last_layer
         self._plain: Any = underlying_model(model)
-        self._block_size = 64 if device_of(model).type == "cpu" else 512
+        on_cpu = device_of(model).type == "cpu"
+        self._block_size = 64 if on_cpu else 512
+        self.max_attended = 2**12 if on_cpu else 2**16
+        """Rows x (prefix + tokens) in a pass, since each row has a copy of one layer's state."""
         self._states: OrderedDict[Prefix, tuple[DynamicCache, int]] = OrderedDict()
         self.pass_cost = self._block_size if _can_run_in_parts(self._plain) else torch.inf
         """About how many tokens one more pass is worth. Infinite if contexts must run whole."""

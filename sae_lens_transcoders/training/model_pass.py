@@ -61,7 +61,7 @@ class ModelPass:
 
     def _run(self, rows: list[Continuation]) -> list[Tokens]:
         parts = []
-        for batch in in_batches(rows, self._max_tokens):
+        for batch in in_batches(rows, self._max_tokens, self._prefixes.max_attended):
             layers = mlp_inputs(self._prefixes.continuing(batch.prefix), self._sites, batch.tokens)
             device = self._store_device
             xs = [x[batch.counted].to(device) for x, _ in layers]
