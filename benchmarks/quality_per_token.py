@@ -101,10 +101,10 @@ def main():
     peers = {r: Sparsify(args, trainer.module.cfg.d_in, r) for r in (None, *args.adam_rates)}
     steps = [trainer.step, *(peer.step for peer in peers.values())]
     trainer.step = lambda x, y: [step(x, y) for step in steps]
-    score("ours", args.tokens, runner.run())
+    score("ours", args.tokens, ours := runner.run())
     for rate, peer in peers.items():
         name = f"sparsify, Adam at {rate}" if rate else "sparsify, default"
-        score(name, args.tokens, peer.transcoder(runner.plan.metadata(args.layer)))
+        score(name, args.tokens, peer.transcoder(ours.cfg.metadata.to_dict()))
 
 
 if __name__ == "__main__":

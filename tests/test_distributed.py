@@ -59,6 +59,8 @@ for name, cfgs in pickle.loads(pathlib.Path("runs.pickle").read_bytes()).items()
         tokens = []
         embedding = runner.model.model.embed_tokens
         embedding.register_forward_hook(lambda _, args, __: tokens.append(args[0].numel()))
+        calibrate = runner.calibrate  # which exchanges a sketch of each feature, once
+        runner.calibrate = lambda: (calibrate(), sizes.clear())
         if name == "out of memory":
             runner._write_layer = failing_once(runner._write_layer)
         result = runner.run()

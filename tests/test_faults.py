@@ -194,7 +194,7 @@ def test_a_malformed_row_can_be_mended_and_the_run_resumed(settings_for):
     with pytest.raises(ValueError, match=r"prose\.jsonl, line 41") as raised:
         train(settings_for(sae, dataset_path=str(path)))
     (saved,) = whole_checkpoints()
-    assert raised.value.__notes__[0].endswith(f"--resume_from_checkpoint {saved}")
+    assert raised.value.__notes__[-1].endswith(f"--resume_from_checkpoint {saved}")
     assert int(saved.name) > 3000
     write_jsonl(path, rows)
     resumed = train(settings_for(sae, dataset_path=str(path), resume_from_checkpoint="checkpoints"))

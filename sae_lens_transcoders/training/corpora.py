@@ -21,7 +21,8 @@ def mixture(cfg: Any, general: Data | None) -> tuple[dict[str, Source], dict[str
         options = {key: entry[key] for key in _SOURCE_OPTIONS if key in entry}
         source = Source.of(entry["path"], streaming=cfg.streaming, **options)
         # Two subsets or splits of one path need a name each.
-        name = str(entry.get("name", source if str(entry["path"]) in sources else entry["path"]))
+        name = str(Source.of(entry["path"]))
+        name = str(entry.get("name", source if name in sources else name))
         require(name not in (*sources, GENERAL), f"The source name {name!r} is taken")
         sources[name], shares[name] = source, entry["weight"]
     total = math.fsum(shares.values())

@@ -128,9 +128,12 @@ class Trainer:
             active := ranks.joined(code.values[code.values > 0].float())
         ):
             return
+        worst = error.norm(dim=1).argsort(descending=True, stable=True)
+        worst = worst[~repeats_earlier(sketch(error[worst]))][: len(all_dead)]
+        all_dead = all_dead[: len(worst)]
         is_own = (all_dead >= module.features.start) & (all_dead < module.features.stop)
         dead = all_dead[is_own] - module.features.start
-        tokens = error.norm(dim=1).topk(len(all_dead)).indices[is_own]
+        tokens = worst[is_own]
         usual_norm = ranks.joined(module.W_enc.norm(dim=1)).median()
         rows = F.normalize(u[tokens] - u.mean(0), dim=1) * usual_norm
         n_firings = min(len(u), max(2, len(active) // module.cfg.d_sae))
@@ -138,7 +141,7 @@ class Trainer:
         bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
         acts = strongest + bias[:, None]
         fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
-        # Similar tokens would give copies. Those features wait for the next turn.
+        # Two may still fire on the same tokens, and be copies. Such features wait for the next turn.
         is_new = ~repeats_earlier(ranks.joined(sketch(fit)))
         all_dead, dead, new = all_dead[is_new], dead[is_new[is_own]], is_new[is_own]
         module.W_enc[dead], module.b_enc[dead] = rows[new], bias[new]
