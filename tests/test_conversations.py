@@ -111,8 +111,8 @@ def test_results_find_their_calls_in_any_order():
     row = [turn("user", "Go"), turn("assistant", "", tool_calls=calls)]
     row += [turn("tool", f"of {name}", tool_call_id=name) for name in "ba"]
     assert [(m["name"], m["content"]) for m in conversation_in(row).messages[2:]] == [
-        ("b", "of b"),
         ("a", "of a"),
+        ("b", "of b"),
     ]
 
 
@@ -124,6 +124,7 @@ def test_results_find_their_calls_in_any_order():
         {"name": "find_book", "arguments": {}, "parameters": ARGUMENTS},
         {"name": "find_book", "arguments": json.dumps(json.dumps(ARGUMENTS))},
         {"name": "find_book", "arguments": repr(ARGUMENTS)},
+        {"function": {"name": "find_book"}, "arguments": ARGUMENTS},
         json.dumps(CALL),
     ],
 )
@@ -168,6 +169,61 @@ def test_the_rough_edges_of_hermes_and_glaive():
     asked = conversation_in(shapes.glaive(quoted)).messages[2]
     assert asked["content"] == "I'll look."
     assert asked["tool_calls"][0]["function"]["arguments"] == {"t": "it's, it's\nASSISTANT: x"}
+
+
+ASKED = [turn("user", REQUEST)]
+CALLED = turn("assistant", "", tool_calls=[CALL])
+WRITTEN = f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"
+IN_XML = "<function=find_book>\n<parameter=title>\nÉmile\n</parameter>\n<parameter=copies>\n1\n"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": REQUEST, "completion": [CALLED]},
+        {"text": None, "prompt": ASKED, "response": CALLED},
+        {"messages": ASKED, "completion": [CALLED]},
+        {"messages": ASKED, "choices": [{"message": CALLED}]},
+        [*ASKED, turn("assistant", "", toolCalls=[CALL])],
+        [*ASKED, turn("assistant", "", additional_kwargs={"tool_calls": [CALL]})],
+        [*ASKED, turn("assistant", f"<think>A <tool_call>{{ it is</think>{WRITTEN}")],
+        [
+            *ASKED,
+            turn("assistant", f"<tool_call>\n{IN_XML}</parameter>\n</function>\n</tool_call>"),
+        ],
+        [*ASKED, turn("assistant", f"<functioncall> {json.dumps(CALL)} <|endoftext|>")],
+        [turn("system", "", tools=[TOOL]), *ASKED, turn("assistant", f"{WRITTEN} Wait.")],
+    ],
+)
+def test_a_call_is_found_wherever_a_log_keeps_it(row):
+    before = json.dumps(row)
+    assert calls_in(row) == [CALL] and json.dumps(row) == before
+
+
+def test_reading_leaves_a_row_as_it_was():
+    row = {"messages": ASKED, "tools": [{"function": {"name": "f", "parameters": "{}"}}]}
+    assert conversation_in(row).tools == [{"function": {"name": "f", "parameters": {}}}]
+    assert row["tools"][0]["function"]["parameters"] == "{}"
+
+
+def test_hermes_loses_only_its_instructions_on_how_to_call():
+    row = shapes.hermes(WRITTEN) | {"tools": [{"name": "other"}]}
+    row["conversations"][0]["value"] += f"\nNever lend on Sundays.\nAs in:\n{WRITTEN}"
+    found = conversation_in(row)
+    assert found.messages[0]["content"].split("\n\n\n") == [
+        shapes.SYSTEM,
+        f"Never lend on Sundays.\nAs in:\n{WRITTEN}",
+    ]
+    assert [tool["function"]["name"] for tool in found.tools] == ["other", "find_book"]
+
+
+def test_text_that_only_resembles_a_shape_stays_as_it_is():
+    turns = [turn("system", "<tools>\n[search]: finds\n</tools>"), *ASKED]
+    turns.append(turn("assistant", "Write <tool_call>, the call, and </tool_call>"))
+    assert conversation_in(turns).messages == turns
+    for other in ({"instructions": "Fry"}, {"functions": ["a"]}, {"chat": "general"}):
+        assert text_of({"text": "Pancakes"} | other) == "Pancakes"
+    assert text_of({"text": None, "prompt": "Pan", "completion": "cakes"}) == "Pancakes"
 
 
 def test_no_column_that_changes_the_prompt_is_dropped():
@@ -218,7 +274,7 @@ def test_a_prompt_counts_as_rendered_only_if_it_is():
         ),
         ([turn("user", [{"type": "image_url", "image_url": "x"}])], None, "image_url, not text"),
         (shapes.hermes("<tool_call>{'name': f()}</tool_call>"), None, "not valid JSON"),
-        (shapes.hermes("<tool_call>{}"), None, "not closed"),
+        (shapes.hermes("<tool_call>{}" + " " * 10**5), None, "not closed"),
         (shapes.toolace([FUNCTION], "[find_book(3)]"), None, "has no name"),
         ({"prompt": "<|im_start|>user"}, None, "rendered for another model"),
         ({"messages": MESSAGES, "chat_template_kwargs": {"chat_template": ""}}, None, "cannot set"),

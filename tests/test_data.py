@@ -177,7 +177,7 @@ def test_a_malformed_row_is_named_by_file_and_line(line, cause, monkeypatch):
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
         ("a.parquet", b"PAR1", "not a whole Parquet file"),
         ("a.docx", b"text", "not one of"),
-        ("a.jsonl.gz", gzip.compress(b'"text"\n' * 99)[:-12], "not a whole .gz file"),
+        ("a.jsonl.gz", gzip.compress(b'"text"\n' * 99, mtime=0)[:-12], "not a whole .gz file"),
     ],
 )
 def test_an_unreadable_file_is_named(name, content, cause):
@@ -333,6 +333,22 @@ def test_a_split_or_subset_can_be_a_column_and_must_exist(three_files):
             list(Source.of(name))
 
 
+def test_a_split_never_takes_in_another():
+    for name in ("a/test/train-fares", "a/train/x", "b/testing", "b/training", "c/test", "c/val"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        write_jsonl(Path(f"{name}.jsonl"), [name])
+    for folder, text in {"a": "a/train/x", "b": "b/training"}.items():
+        assert [row.fields["text"] for row in Source.of(f"{folder}#split=train")] == [text]
+    with pytest.raises(ValueError, match="no file is named so"):
+        list(Source.of("c#split=train"))
+
+
+def test_json_lines_are_streamed_whatever_the_files_name(monkeypatch):
+    monkeypatch.setattr("sae_lens_transcoders.data.files.MAX_JSON_CHARACTERS", 50)
+    compress(Path("a.json.gz"), "gzip")
+    assert contexts("a.json.gz") == contexts(TEXTS)
+
+
 def test_a_hard_wrapped_text_is_cut_at_paragraphs():
     Path("a.txt").write_text("One line\nand its rest.\n\n \nAnother\n", newline="\r\n")
     assert contexts("a.txt") == contexts(["One line\nand its rest.", "Another"])
@@ -340,9 +356,11 @@ def test_a_hard_wrapped_text_is_cut_at_paragraphs():
 
 
 def test_bad_rows_can_be_skipped_and_are_counted():
-    write_jsonl(Path("a.jsonl"), [ROWS[0], conversation("x", "{oops"), ROWS[1]])
+    write_jsonl(Path("a.jsonl"), [ROWS[0], conversation("x", "{oops"), 7, ROWS[1]])
+    Path("a.jsonl").write_text(Path("a.jsonl").read_text() + '{"cut')
     with pytest.raises(ValueError, match="#bad_rows=skip"):
         contexts("a.jsonl")
     stream = ContextStream(Source.of("a.jsonl#bad_rows=skip"), LAYOUT)
     assert list(stream) == contexts(TEXTS)
-    assert "1 bad rows skipped" in str(stream.census)
+    assert "3 bad rows skipped" in str(stream.census)
+    assert HeldOutPrompts(["a.jsonl#bad_rows=skip"], TOKENIZER).repeated_by(content(ROWS[1]))

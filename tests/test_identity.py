@@ -52,7 +52,7 @@ def test_the_fingerprint_is_the_same_in_bf16_and_serves_after_float16(short, lla
         return train(short(model_from_pretrained_kwargs={"dtype": dtype}, output_path=None))
 
     full, half = (trained_in(d).cfg.metadata.model_fingerprint for d in ("float32", "bfloat16"))
-    assert full == half and 0 < len(full) < 32
+    assert full == half and 0 < len(full) < 40
     assert slt.splice(llama, trained_in("float16"))
 
 
@@ -85,12 +85,13 @@ def test_a_light_fine_tuning_of_one_weight_is_noticed(part, short):
 
 
 def test_other_edits_of_the_weights_are_noticed(short):
-    transcoder, models = train(short()), [tiny.model("llama") for _ in range(4)]
+    transcoder, models = train(short()), [tiny.model("llama") for _ in range(5)]
     first, second = models[0].model.layers[:2]
     first.mlp, second.mlp = second.mlp, first.mlp
     models[1].model.embed_tokens.weight.data[100:] += 0.1
     models[2].model.layers[1].mlp.up_proj.weight.data[24:] = 0
     models[3].bfloat16().half().model.layers[1].mlp.down_proj.weight.data *= 2
+    models[4].half().model.layers[1].post_attention_layernorm.weight.data.fill_(1)
     for model in models:
         with pytest.raises(ValueError, match="has other weights"):
             slt.splice(model, transcoder)
@@ -195,6 +196,10 @@ def test_an_earlier_versions_result_has_its_revision_among_its_settings(early, s
     config = json.loads((file := Path("output/cfg.json")).read_text())
     del config["metadata"]["model_revision"], config["metadata"]["model_fingerprint"]
     file.write_text(json.dumps(config))
+    old = slt.load_transcoder("output")
+    assert slt.splice(slt.load_model("org/model", "cpu", revision="step1000"), old)
+    with pytest.raises(ValueError, match="at revision step1000"):
+        slt.splice(slt.load_model("org/model", "cpu"), old)
     tuned = train(short(from_pretrained_path="output", model_name="gelu-2l", output_path=None))
     assert tuned.cfg.metadata.model_revision == early.name
 

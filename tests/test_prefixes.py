@@ -17,6 +17,7 @@ from truth import assert_same_weights, at_mlp, formula, mlp_pairs, release_trans
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.data import repeats
 from sae_lens_transcoders.models import prefix_cache
+from sae_lens_transcoders.training import feeds
 
 KINDS = ["AutoModelForCausalLM", "TransformerBridge"]
 
@@ -91,10 +92,26 @@ def test_training_gets_each_distinct_tokens_own_input_once(name, layer, settings
     torch.testing.assert_close(x.mean(0), expected.mean(0), atol=1e-5, rtol=0)
 
 
+def test_a_refill_holds_a_bounded_number_of_repeated_tokens(settings_for, monkeypatch):
+    def first_batch():
+        cfg = settings_for(activations_mixing_fraction=0, train_batch_size_tokens=600)
+        store = LanguageModelSAETrainingRunner(cfg, override_dataset=agent_log(30)).store
+        run, sizes = store.model_pass._run, []
+        store.model_pass._run = lambda rows: sizes.append(len(rows)) or run(rows)
+        store._pools["general"].take(600)
+        return max(sizes), sum(sizes)
+
+    most, total = first_batch()
+    monkeypatch.setattr(feeds, "MAX_REPEATED_TOKENS", 500)
+    bounded, same_total = first_batch()
+    assert bounded <= 5 < most and same_total == total
+
+
 @torch.no_grad()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", ["gpt2", "granite4", "qwen3_5", "mistral3", "gemma2"])
-def test_evaluation_counts_each_distinct_token_once(name, kind, model_folder):
+def test_evaluation_counts_each_distinct_token_once(name, kind, device, model_folder):
     rows, plain, (transcoder, weights) = agent_log(12), tiny.model(name), release_transcoder()
     xs, ys, losses = [], [], []
     for ids, first in with_first_new(rows, model_folder(name)):
@@ -110,11 +127,11 @@ def test_evaluation_counts_each_distinct_token_once(name, kind, model_folder):
     x, y = torch.cat(xs), torch.cat(ys)
     explained = 1 - (y - formula(weights, x, 8)).square().sum() / (y - y.mean(0)).square().sum()
 
-    model, n_run = slt.load_model(model_folder(name), "cpu", model_class_name=kind), []
+    model, n_run = slt.load_model(model_folder(name), device, model_class_name=kind), []
     embedding = getattr(model, "original_model", model).get_input_embeddings()
     embedding.register_forward_hook(lambda _, args, __: n_run.append(args[0].numel()))
     result = slt.evaluate(model, transcoder, rows, outlier_factor=torch.inf, losses=False)
-    assert sum(n_run) < 0.55 * (len(x) + result.tokens_left_out["repeated"])
+    assert device != "cpu" or sum(n_run) < 0.55 * (len(x) + result.tokens_left_out["repeated"])
     result = slt.evaluate(model, transcoder, rows, outlier_factor=torch.inf)
     assert (result.n_tokens, result.n_turn_starts) == (len(x), pytest.approx(12, abs=1))
     assert result.variance_explained == pytest.approx(explained.item(), rel=1e-4)

@@ -456,3 +456,13 @@ def test_a_run_says_what_it_found_in_each_source(settings_for, files, capsys):
     found = r"30 rows \(messages 30\), [\d,]+ tokens, 90 turns, 30 calls, 30 tools; \d\d% of"
     assert re.search(f"domain: {found}.*Saved to", capsys.readouterr().err, re.DOTALL)
     assert metrics()["found_by_source"]["domain"]["totals"]["calls"] == 30
+
+
+def test_dead_features_are_not_revived_as_copies(settings_for):
+    weights = random_weights()
+    weights["b_enc"][:60] = -1e3
+    options = {"from_pretrained_path": save_release("start.pt", weights, k=8), "lr": 1e-12}
+    cfg = settings_for({"revive_dead_features": True, "d_sae": 0}, dead_feature_window=5, **options)
+    units = torch.nn.functional.normalize(train(cfg, override_dataset=TOKENS[:1]).W_dec, dim=1)
+    assert metrics()["last_step"]["revived_features"] > 10
+    assert (units @ units.T).fill_diagonal_(0).max() < 0.99

@@ -23,6 +23,9 @@ class Census:
                 turns=len(chat.messages), calls=len(chat.calls), tools=len(chat.tools)
             )
 
+    def add_skipped(self) -> None:
+        self.totals["skipped"] += 1
+
     def to_dict(self) -> dict[str, Any]:
         return {"shapes": dict(self.shapes), "totals": dict(self.totals)}
 

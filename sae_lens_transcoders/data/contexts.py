@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile, islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +20,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.data.census import Census
 from sae_lens_transcoders.data.chat import ChatTemplate
-from sae_lens_transcoders.data.documents import Document, naming, read_document
+from sae_lens_transcoders.data.documents import Document, naming, read_document, unless_bad
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.repeats import SeenPrefixes
 from sae_lens_transcoders.data.rows import Row, Source
@@ -94,23 +93,16 @@ class Layout:
 
     def document_in(self, row: Row, source: Source, census: Census) -> Document | None:
         """Adds it to the census. None for a bad row that the source says to skip."""
-        try:
-            with naming(row):
-                document = read_document(row, self.template, self.text_as_chat)
-                if document.kind == "conversation" and len(document.tokens) > self.max_positions:
-                    raise ValueError(
-                        f"the conversation has {len(document.tokens)} tokens, and the model reads "
-                        f"only {self.max_positions}"
-                    )
-        except ValueError as error:
-            if source.bad_rows == "skip":
-                census.totals["skipped"] += 1
-                return None
-            if isinstance(source.data, str | Path):
-                error.add_note("To leave such rows out, end the source's name in #bad_rows=skip.")
-            raise
-        census.add(document)
-        return document
+        with unless_bad(source, census.add_skipped), naming(row):
+            document = read_document(row, self.template, self.text_as_chat)
+            if document.kind == "conversation" and len(document.tokens) > self.max_positions:
+                raise ValueError(
+                    f"the conversation has {len(document.tokens)} tokens, and the model reads "
+                    f"only {self.max_positions}"
+                )
+            census.add(document)
+            return document
+        return None
 
     def counted(self, context: Context, left_out: Counter[str]) -> Tensor:
         """(position,): which tokens count. Adds the others to `left_out`, by reason."""

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from hashlib import sha256
+from itertools import groupby
 from typing import Any
 
 from sae_lens_transcoders.data.literals import decoded
@@ -36,9 +37,15 @@ class Conversation:
 
 def read_call(call: Any) -> dict[str, Any]:
     call = decoded(call, "a tool call")
-    function = call.get("function", call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError("a tool call names no function")
+    match call:
+        case {"function": {"name": str()} as inner, **outer}:
+            function = inner | {
+                key: outer[key] for key in _ARGUMENT_KEYS if outer.get(key) and not inner.get(key)
+            }
+        case {"name": str()}:
+            function = call
+        case _:
+            raise ValueError("a tool call names no function")
     given = [decoded(function[k], f"a tool call's `{k}`") for k in _ARGUMENT_KEYS if k in function]
     if not given and (others := set(function) - _CALL_KEYS):
         raise ValueError(f"a tool call has `{min(others)}`, and no `arguments`")
@@ -61,13 +68,22 @@ def read_tools(tools: Any) -> list[Tool]:
     return [_tool(decoded(tool, "a tool")) for tool in _listed(decoded(tools, "`tools`"))]
 
 
+def merged_tools(*lists: list[Tool]) -> list[Tool]:
+    """A later list adds the tools whose names are new."""
+    tools: list[Tool] = []
+    for listed in lists:
+        known = {str(tool.get("function", tool).get("name", tool)) for tool in tools}
+        tools += [t for t in listed if str(t.get("function", t).get("name", t)) not in known]
+    return tools
+
+
 def _tool(tool: Any) -> Tool:
     if not isinstance(tool, dict):
         raise ValueError("`tools` is not a list of objects")
     if "function" in tool:
         if not isinstance(function := decoded(tool["function"], "a tool"), dict):
             raise ValueError("a tool's `function` is not an object")
-        tool = tool | {"function": function}
+        tool = tool | {"function": (function := dict(function))}  # the row stays as it is
     elif "name" in tool:
         names = {"input_schema": "parameters", "inputSchema": "parameters"}
         function = {names.get(k, k): v for k, v in tool.items() if k != "type" and v is not None}
@@ -107,7 +123,20 @@ def linked(messages: list[Message]) -> list[Message]:
             call = unanswered.pop(_answered_by(message, unanswered))[1]
             message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         result.append(message)
-    return result
+    return _results_in_order(result)
+
+
+def _results_in_order(messages: list[Message]) -> list[Message]:
+    """That of their calls, since most templates print no ids."""
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    places = {call["id"]: place for place, call in enumerate(calls)}
+    return [
+        message
+        for _, turns in groupby(messages, key=lambda message: message["role"] == "tool")
+        for message in sorted(
+            turns, key=lambda m: places.get(str(m.get("tool_call_id")), len(places))
+        )
+    ]
 
 
 def _new_id(own: Any, used: set[str]) -> str:

@@ -1,18 +1,19 @@
 """What a row holds: text, a conversation, or token ids."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.conversation import Conversation
 from sae_lens_transcoders.data.files import MAX_ROW_CHARACTERS
 from sae_lens_transcoders.data.mistral import is_mistral
-from sae_lens_transcoders.data.rows import Row
+from sae_lens_transcoders.data.rows import Row, Source
 from sae_lens_transcoders.data.shapes.columns import (
-    CONTEXT_COLUMNS,
     TURN_COLUMNS,
+    answer_in,
     read_conversation,
 )
 
@@ -49,6 +50,20 @@ def naming(row: Row) -> Iterator[None]:
         raise ValueError(f"{row.place}: {str(error).rstrip('.')}.") from None
 
 
+@contextmanager
+def unless_bad(source: Source, on_skip: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """Around the reading of one row, whose complaint ends the block if the source says to skip."""
+    try:
+        yield
+    except ValueError as error:
+        if source.bad_rows == "skip":
+            on_skip()
+            return
+        if isinstance(source.data, str | Path):
+            error.add_note("To leave such rows out, end the source's name in #bad_rows=skip.")
+        raise
+
+
 def read_document(row: Row, template: ChatTemplate, text_as_chat: bool = False) -> Document:
     content = read_content(row, template.tokenizer, text_as_chat)
     if isinstance(value := content.value, list):
@@ -64,7 +79,7 @@ def read_document(row: Row, template: ChatTemplate, text_as_chat: bool = False) 
 
 def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Content:
     """Token ids outrank a conversation, that a rendered `prompt`, and that plain text."""
-    fields = row.fields
+    fields = row.readable_fields
     tokens = next((fields[name] for name in _TOKEN_COLUMNS if name in fields), None)
     if tokens is not None and not isinstance(tokens, int):  # which would be a count
         has_turns = any(fields.get(name) for name in TURN_COLUMNS)
@@ -72,24 +87,24 @@ def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Conten
     if found := read_conversation(fields):
         return Content(*found, is_conversation=True)
     if is_rendered(prompt := fields.get("prompt")):
-        return Content("rendered prompt", f"{prompt}{fields.get('completion', '')}", True)
+        return Content("rendered prompt", f"{prompt}{answer_in(fields)}", True)
     if (text := text_in(row)) is None:
         if not fields or any(name in fields for name in TURN_COLUMNS):
             return Content("empty", "")
         raise ValueError(
             f"it has {list(fields)}, but needs a `text` string, `messages` or `input_ids`"
         )
-    answer = str(fields.get("completion", "")) if text is prompt else ""
-    has_context = any(fields.get(name) for name in CONTEXT_COLUMNS) and not is_rendered(text)
+    answer = str(answer_in(fields)) if text is prompt else ""
+    has_context = (fields.get("system") or fields.get("tools")) and not is_rendered(text)
     if text.strip() and (text_as_chat or has_context):
-        turns = [{"role": "user", "content": text}]
-        turns += [{"role": "assistant", "content": answer}] if answer else []
-        return read_content(Row(row.place, fields | {"messages": turns}), tokenizer)
+        turns = {"messages": [{"role": "user", "content": text}]}
+        return read_content(Row(row.place, fields | turns), tokenizer)
     return Content("text" if text else "empty", text + answer)
 
 
 def text_in(row: Row) -> str | None:
-    text = next((row.fields[name] for name in _TEXT_COLUMNS if name in row.fields), None)
+    texts = [row.fields[name] for name in _TEXT_COLUMNS if name in row.fields]
+    text = next((one for one in texts if one != ""), "" if texts else None)
     if not isinstance(text, str | None):
         raise ValueError(f"its text is {text!r:.40}, not a string")
     return text

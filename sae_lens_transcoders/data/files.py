@@ -6,16 +6,17 @@ their keys and turns 5 into 5.0, and so changes what the model reads.
 
 import csv
 import io
+import json
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import PurePath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import fsspec
 import pyarrow
 import pyarrow.parquet
 
-from sae_lens_transcoders.data.literals import json_values, parse_json
+from sae_lens_transcoders.data.literals import json_values
 
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_LINE_CHARACTERS = 7 * MAX_ROW_CHARACTERS
@@ -28,6 +29,12 @@ FILE_TYPES = (".jsonl", ".ndjson", ".json", ".parquet", ".txt", ".csv", ".tsv")
 _CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 
 Values = Iterator[tuple[str, Any]]
+
+
+class Unreadable(NamedTuple):
+    """In the place of a row's value, so that the rest of the file can still be read."""
+
+    cause: str
 
 
 def file_type(name: str) -> str:
@@ -85,10 +92,17 @@ def _text_values(file: IO[str], name: str, kind: str, by_line: bool) -> Values:
     if kind == ".txt" and not by_line:
         return _paragraphs(lines)
     return (
-        (place, line.removesuffix("\n") if kind == ".txt" else parse_json(line, place))
+        (place, line.removesuffix("\n") if kind == ".txt" else _json_line(line))
         for place, line in lines
         if line.strip()
     )
+
+
+def _json_line(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (RecursionError, ValueError) as error:
+        return Unreadable(f"it is not valid JSON: {error}")
 
 
 def _lines(file: IO[str], name: str) -> Iterator[str]:
@@ -112,12 +126,18 @@ def _paragraphs(lines: Values) -> Values:
 
 
 def _json_rows(file: IO[str], name: str) -> Values:
-    """The rows of an array, or one value after another, as `Dataset.to_json` writes them."""
-    if len(text := file.read(MAX_JSON_CHARACTERS + 1)) > MAX_JSON_CHARACTERS:
+    """The rows of an array, or one value after another. Those on a line each are streamed."""
+    text = file.readline(MAX_LINE_CHARACTERS)
+    if text.startswith("{") and isinstance(_json_line(text), dict):
+        for number, line in enumerate(chain([text], _lines(file, name)), 1):
+            rows = _rows_in(_json_line(line)) if line.strip() else []
+            yield from ((f"{name}, line {number}", row) for row in rows)
+        return
+    if len(text := text + file.read(MAX_JSON_CHARACTERS)) > MAX_JSON_CHARACTERS:
         raise ValueError(f"{name} is over {MAX_JSON_CHARACTERS >> 20} MiB: save it as .jsonl.")
     try:
-        rows = chain.from_iterable(_rows_in(value) for value, _ in json_values(text))
-        yield from ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+        values = chain.from_iterable(_rows_in(value) for value, _ in json_values(text))
+        yield from ((f"{name}, row {number}", row) for number, row in enumerate(values, 1))
     except (RecursionError, ValueError) as error:
         raise ValueError(f"{name} is not valid JSON: {error}.") from None
 
@@ -143,7 +163,11 @@ def _table_rows(lines: Iterator[str], name: str) -> Values:
         for cells in filter(lambda cells: "".join(cells).strip(), reader):
             place = f"{name}, line {n_blank + reader.line_num}"
             if any(cells[len(names) :]):
-                raise ValueError(f"{place} has more cells than the header: quote its text.")
+                yield place, Unreadable("it has more cells than the header: quote its text")
+                continue
             yield place, {key: cell or None for key, cell in zip(names, cells, strict=False)}
     except csv.Error as error:
-        raise ValueError(f"{name}, line {n_blank + reader.line_num}: {error}.") from None
+        raise ValueError(
+            f"{name}, line {n_blank + reader.line_num}: {error}. "
+            "Quote a cell that has a quote, and double those inside."
+        ) from None

@@ -13,7 +13,7 @@ from typing import Any
 
 from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.conversation import Conversation
-from sae_lens_transcoders.data.documents import Content, naming, read_content
+from sae_lens_transcoders.data.documents import Content, naming, read_content, unless_bad
 from sae_lens_transcoders.data.pairs import pair_rows, side_of, sides_in
 from sae_lens_transcoders.data.rows import Data, Row, Source
 
@@ -30,7 +30,15 @@ class HeldOutPrompts:
         self._whole_prompts: set[str] = set()
         self._requests_by_phrase: dict[int, set[str]] = defaultdict(set)
         for source in sources:
-            if not sum(self._add(prompt) for row in pair_rows(source) for prompt in _prompts(row)):
+            n_prompts = 0
+            for row in pair_rows(source := Source.of(source)):
+                with unless_bad(source):
+                    n_prompts += sum(map(self._add, _prompts(row)))
+                if len(self._requests_by_phrase) > MAX_PHRASES:
+                    raise ValueError(
+                        f"{row.place}: held-out prompts may have {MAX_PHRASES:,} words in all."
+                    )
+            if not n_prompts:
                 raise ValueError(f"{source} holds no prompts.")
 
     def repeated_by(self, content: Content) -> bool:
@@ -48,10 +56,6 @@ class HeldOutPrompts:
         for request in {requests[0], max(requests, key=len)}:
             for phrase in _phrases(request):
                 self._requests_by_phrase[phrase].add(request)
-        if len(self._requests_by_phrase) > MAX_PHRASES:
-            raise ValueError(
-                f"{prompt.place}: held-out prompts may have {MAX_PHRASES:,} words in all."
-            )
         return True
 
     def _overlaps(self, request: str) -> bool:

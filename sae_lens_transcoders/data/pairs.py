@@ -17,6 +17,7 @@ from sae_lens_transcoders.data.documents import (
     naming,
     read_document,
     text_in,
+    unless_bad,
 )
 from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.mistral import is_mistral
@@ -62,20 +63,21 @@ def read_pairs(source: Data, tokenizer: Any, template_date: str | None = None) -
     """
     if isinstance(source, list | tuple) and all(isinstance(pair, Pair) for pair in source):
         return list(source)
-    rows = list(pair_rows(source))
-    template = pair_template(tokenizer, template_date)
-    splits = [_is_held_out(row) for row in rows]
+    template, pairs, splits = pair_template(tokenizer, template_date), [], []
+    for number, row in enumerate(pair_rows(source), 1):
+        with unless_bad(Source.of(source)):
+            clean, corrupt = (
+                prompt_of(row, side, template).tokens for side in ("clean", "corrupt")
+            )
+            splits.append(_is_held_out(row))
+            name = row.fields.get("id", row.fields.get("sample_id", number))
+            pairs.append(Pair(str(name), clean, corrupt, False))
     if not any(splits):
         unlabelled = [i for i, held_out in enumerate(splits) if held_out is None]
         # At random, since every nth would follow any cycle in the rows, such as the verbs'.
         for i in random.Random(0).sample(unlabelled, math.ceil(HELD_OUT_SHARE * len(unlabelled))):
             splits[i] = True
-    pairs = []
-    for number, (row, held_out) in enumerate(zip(rows, splits, strict=True), 1):
-        clean, corrupt = (prompt_of(row, side, template).tokens for side in ("clean", "corrupt"))
-        name = row.fields.get("id", row.fields.get("sample_id", number))
-        pairs.append(Pair(str(name), clean, corrupt, bool(held_out)))
-    return pairs
+    return [replace(pair, held_out=bool(held)) for pair, held in zip(pairs, splits, strict=True)]
 
 
 def build_pairs(
@@ -116,7 +118,7 @@ def read_requests(source: Data) -> list[str]:
     requests = []
     for row in Source.of(source, by_line=True):
         with naming(row):
-            if not isinstance(text := row.fields.get("request") or text_in(row), str):
+            if not isinstance(text := row.readable_fields.get("request") or text_in(row), str):
                 raise ValueError(f"it has {list(row.fields)}, and no `request` or `text`")
         requests.append(text.strip())
     return list(filter(None, requests))
@@ -138,8 +140,10 @@ def sides_in(row: Row) -> list[str]:
 
 def side_of(row: Row, side: str) -> Row:
     """One prompt of a pair, as a row of its own."""
+    with naming(row):
+        fields = row.readable_fields
     if side not in sides_in(row):
-        raise ValueError(f"{row.place} has no `{side}` prompt, only {list(row.fields)}.")
+        raise ValueError(f"{row.place} has no `{side}` prompt, only {list(fields)}.")
     place, value = f"{row.place}, `{side}`", row.fields.get(side, row.fields.get(f"{side}_prompt"))
     if isinstance(value, str) and re.fullmatch(r"\s*\[[\d,\s]+\]\s*", value):  # in a table's cell
         value = parse_json(value, place)

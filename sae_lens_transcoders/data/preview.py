@@ -6,6 +6,7 @@ from typing import Any
 
 from sae_lens_transcoders.data.census import Census
 from sae_lens_transcoders.data.contexts import Layout
+from sae_lens_transcoders.data.documents import unless_bad
 from sae_lens_transcoders.data.pairs import pair_template, prompt_of, sides_in
 from sae_lens_transcoders.data.rows import Source
 
@@ -18,8 +19,9 @@ def preview(
     layout = Layout.from_settings(settings, tokenizer, sys.maxsize)
     for row in source:
         if sides := sides_in(row):
-            template = pair_template(tokenizer, date)
-            documents = {f"{row.place}, `{side}`": prompt_of(row, side, template) for side in sides}
+            template, documents = pair_template(tokenizer, date), {}
+            with unless_bad(source, census.add_skipped):
+                documents = {f"{row.place}, `{s}`": prompt_of(row, s, template) for s in sides}
             for document in documents.values():
                 census.add(document)
         else:

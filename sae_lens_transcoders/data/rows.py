@@ -11,12 +11,20 @@ from typing import Any, NamedTuple
 
 import datasets
 
-from sae_lens_transcoders.data.files import FILE_TYPES, Values, file_type, read_file, without_nulls
+from sae_lens_transcoders.data.files import (
+    FILE_TYPES,
+    Unreadable,
+    Values,
+    file_type,
+    read_file,
+    without_nulls,
+)
 
 _SPLITS = (datasets.DatasetDict, datasets.IterableDatasetDict)
+_SPLIT_WORDS = {"train", "test", "dev", "val", "valid", "validation", "eval", "heldout", "held"}
 _OPTIONS = re.compile(r"(.+)#(\w+=[^#,]*(?:,\w+=[^#,]*)*)")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|dataset_infos?)(\.(txt|json))?|.*\.(md|py|ya?ml|png|jpe?g|pdf)",
+    r"readme(\.txt)?|licen[cs]e(-\w+)?(\.txt)?|notice|dataset_infos?\.json|.*\.(md|py|ya?ml|png|jpe?g|pdf)",
     re.I,
 )
 
@@ -28,19 +36,29 @@ class Row(NamedTuple):
     place: str
     fields: dict[str, Any]
     """By lower-case name, without those that are null. A null `text` is an empty one."""
+    problem: str | None = None
+    """Why the row cannot be read, if it cannot."""
+
+    @property
+    def readable_fields(self) -> dict[str, Any]:
+        if self.problem:
+            raise ValueError(self.problem)
+        return self.fields
 
     @classmethod
     def of(cls, place: str, value: Any) -> "Row":
         """From an object, or from a bare text, list of messages or list of token ids."""
         value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Unreadable):
+            return cls(place, {}, value.cause)
         if isinstance(value, str) or _is_null(value):
             value = {"text": value}
         elif isinstance(value, list):
             value = {"messages" if value and isinstance(value[0], dict) else "tokens": value}
         elif not isinstance(value, Mapping):
-            raise ValueError(f"{place} is {value!r:.40}, not an object, a text or a list.")
+            return cls(place, {}, f"it is {value!r:.40}, not an object, a text or a list")
         fields = {str(key).strip().lower(): item for key, item in value.items()}
-        empty = {"text": ""} if "text" in fields else {}
+        empty = {"text": ""} if {"text", "request"} & set(fields) else {}
         return cls(place, empty | {key: item for key, item in fields.items() if not _is_null(item)})
 
 
@@ -92,7 +110,9 @@ class Source:
         if not isinstance(self.data, str | Path):
             return self._table_rows(self.data)
         path = Path(self.data).expanduser()
-        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+        if any((path / name).exists() for name in ("dataset_dict.json", "state.json")) and any(
+            path.rglob("*.arrow")
+        ):
             return self._table_rows(datasets.load_from_disk(str(path)))
         return self._local_rows(path) if self.is_local else self._hub_rows(str(self.data))
 
@@ -107,7 +127,9 @@ class Source:
 
     def try_reading(self) -> None:
         """So that a wrong path does not have to wait for a model."""
-        next(iter(self), None)
+        row = next(iter(self), None)
+        if row is not None and row.problem and self.bad_rows == "refuse":
+            raise ValueError(f"{row.place}: {row.problem}.")
 
     def _choice(self) -> dict[str, str]:
         return {key: str(value) for key in ("subset", "split") if (value := getattr(self, key))}
@@ -118,16 +140,16 @@ class Source:
         if not files:
             raise FileNotFoundError(f"There is no file {self.data}.")
         root = Path(os.path.commonpath([file.parent for file in files]))
+        names = {file: file.relative_to(root).parts for file in files}
         for key, value in self._choice().items():
-            word = re.compile(rf"(?<![a-z0-9]){re.escape(value)}(?![a-z0-9])", re.I)
-            if key == "subset":  # whose name may be the start of another's
-                word = re.compile(rf"(^|/){re.escape(value)}[./]", re.I)
-            if named := [file for file in files if word.search(file.relative_to(root).as_posix())]:
+            is_named = _names_split if key == "split" else _names_subset
+            if named := [file for file in files if is_named(names[file], value.lower())]:
                 files = named
             else:
                 by_column[key] = value
         values = (value for file in files for value in read_file(str(file), self.by_line))
-        return self._chosen(values, by_column)
+        has_splits = any(_SPLIT_WORDS & _words("/".join(names[file])) for file in files)
+        return self._chosen(values, by_column, None if has_splits else "train")
 
     def _hub_rows(self, name: str) -> Generator[Row]:
         split = self.split or "train"
@@ -135,6 +157,8 @@ class Source:
         if table.info.builder_name != "json" or not self.streaming:
             return self._chosen(self._numbered(table), {})
         files = datasets.load_dataset_builder(name, self.subset).config.data_files[split]
+        if not all(file_type(file) in FILE_TYPES for file in files):
+            return self._chosen(self._numbered(table), {})
         return self._chosen((value for file in files for value in read_file(file)), {})
 
     def _table_rows(self, table: Any) -> Generator[Row]:
@@ -150,16 +174,35 @@ class Source:
         for number, value in enumerate(table, 1):
             yield f"{self}, row {number}", without_nulls(value) if from_arrow else value
 
-    def _chosen(self, values: Values, by_column: dict[str, str]) -> Generator[Row]:
-        """As on the hub, a row that names no split is in `train`."""
+    def _chosen(
+        self, values: Values, by_column: dict[str, str], usual_split: str | None = "train"
+    ) -> Generator[Row]:
+        """`usual_split` is that of a row that names none."""
         is_found = not by_column
         for row in (Row.of(*value) for value in values):
-            own = {"split": "train"} | row.fields if by_column else {}
-            if all(str(own.get(k)).strip().lower() == v.lower() for k, v in by_column.items()):
+            own = {"split": usual_split} | row.fields if by_column else {}
+            if row.problem or all(
+                str(own.get(k)).strip().lower() == v.lower() for k, v in by_column.items()
+            ):
                 is_found = True
                 yield row
         if not is_found:
             raise ValueError(f"{self}: no file is named so, and no row has that in a column.")
+
+
+def _names_subset(parts: tuple[str, ...], subset: str) -> bool:
+    return any(part.lower() == subset or part.lower().startswith(f"{subset}.") for part in parts)
+
+
+def _names_split(parts: tuple[str, ...], split: str) -> bool:
+    """The first part of a path that has any split's name decides: test/train-fares is a test."""
+    wanted = _words(split)
+    naming = (words for words in map(_words, parts) if wanted <= words or _SPLIT_WORDS & words)
+    return wanted <= next(naming, set())
+
+
+def _words(name: str) -> set[str]:
+    return {word.removesuffix("ing") for word in re.findall(r"[a-z]+|\d+", name.lower())}
 
 
 def _files(path: Path) -> list[Path]:

@@ -1,13 +1,14 @@
 """A short hash of a model's weights that does not depend on their dtype or on the model's class.
 
 It samples the embedding and every weight of the first blocks, on an even grid. A fingerprint is
-"VALUES-SIGNS". The first part hashes the samples rounded to bf16, so float32 and bf16 agree on it.
-A float32 checkpoint that went through float16 has been rounded twice, and no longer does. But it
-has kept every sign, and is compared by the second part.
+"VALUES-SIGNS-SIZE". The first part hashes the samples rounded to bf16, so float32 and bf16 agree
+on it. A float32 checkpoint that went through float16 has been rounded twice, and no longer does.
+But it has kept every sign, and nearly every size, and is compared by the other two parts.
 
 Saved files hold fingerprints, so any change here would make them refuse their own models.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from hashlib import sha256
@@ -34,18 +35,23 @@ def fingerprint(model: Model, n_layers: int) -> str:
     """Of the embedding and the first `n_layers` blocks. It may lack its first part in float16."""
     samples = _samples(model, n_layers)
     is_rounded = samples[0][0].dtype == torch.float16 and _is_rounded_to_float16(samples)
-    return (
-        f"{'' if is_rounded else _digest(samples, _value_bits)}-{_digest(samples, torch.signbit)}"
-    )
+    values = "" if is_rounded else _digest(samples, _value_bits)
+    return f"{values}-{_digest(samples, torch.signbit)}-{_size(samples):.2f}"
 
 
 def has_fingerprint(model: Model, n_layers: int, expected: str) -> bool:
-    samples, (values, _, signs) = _samples(model, n_layers), expected.partition("-")
+    samples, (values, signs, size) = _samples(model, n_layers), expected.split("-", 2)
     if values == _digest(samples, _value_bits):
         return True
-    return (not values or _is_rounded_to_float16(samples)) and signs == _digest(
-        samples, torch.signbit
-    )
+    if values and not _is_rounded_to_float16(samples):
+        return False
+    return signs == _digest(samples, torch.signbit) and abs(float(size) - _size(samples)) < 0.03
+
+
+def _size(samples: Samples) -> float:
+    """The sum of the logarithms of each weight's mean magnitude."""
+    means = ({float(one.bfloat16().double().abs().mean()) for one in part} for part in samples)
+    return sum(math.log(mean) for part in means for mean in sorted(part) if mean > 0)
 
 
 def _value_bits(sample: Tensor) -> Tensor:

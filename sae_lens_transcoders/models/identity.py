@@ -10,7 +10,7 @@ from transformer_lens.tools.model_registry.api import get_model_architecture
 from transformers import AutoConfig
 
 from sae_lens_transcoders.models.fingerprint import fingerprint, has_fingerprint
-from sae_lens_transcoders.models.loading import hub_name
+from sae_lens_transcoders.models.loading import hub_name, pinned
 from sae_lens_transcoders.models.parts import (
     Model,
     family_of,
@@ -68,6 +68,17 @@ class ModelIdentity:
         self.require_family(given, what, remedy)
         if self.fingerprint and not has_fingerprint(model, n_layers, self.fingerprint):
             raise self._refusal(what, f"{given} has other weights", remedy)
+        if not self.fingerprint and self._is_other_commit(given):
+            raise self._refusal(what, f"this is {given}", remedy)
+
+    def _is_other_commit(self, given: "ModelIdentity") -> bool:
+        """Results from before version 0.3 name a branch, if any, and have no fingerprint."""
+        if not (given.name and given.revision and (branch := self.revision_for(given.name))):
+            return False
+        with suppress(OSError):  # if the cache lacks it, this model was not loaded from it
+            options = {"revision": branch, "local_files_only": True}
+            return pinned(given.name, options)["revision"] != given.revision
+        return True
 
     def require_family(self, given: "ModelIdentity", what: str, remedy: str) -> None:
         """The part of the check that needs no weights."""

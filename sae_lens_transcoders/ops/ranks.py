@@ -142,7 +142,10 @@ def _picklable(error: Exception) -> Exception:
     """As one of the built-in kinds that callers tell apart."""
     kinds = (FileExistsError, FileNotFoundError, ValueError)
     kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
-    return kind(str(error) or repr(error))
+    common = kind(str(error) if isinstance(error, kind) else repr(error))
+    for note in getattr(error, "__notes__", ()):
+        common.add_note(note)
+    return common
 
 
 class _Summed(torch.autograd.Function):

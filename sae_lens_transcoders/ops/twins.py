@@ -41,6 +41,12 @@ def repeats_earlier(sketches: Tensor) -> Tensor:
     return _nearest_cosines(sketches)[0] > _SKETCH_COSINE
 
 
+def repeats_any(sketches: Tensor, rows: Tensor) -> Tensor:
+    """(sketches,): whether one of the rows is its twin, or nearly so."""
+    nearest = [linear(sketches, sketch(block)).amax(1) for block in rows.split(_BLOCK)]
+    return torch.stack(nearest).amax(0) > _SKETCH_COSINE
+
+
 def _nearest_cosines(units: Tensor) -> tuple[Tensor, Tensor]:
     """For each unit row, its largest cosine with an earlier row, and with a later one; or 0."""
     if not len(units):

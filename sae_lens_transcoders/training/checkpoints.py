@@ -9,6 +9,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,11 +106,15 @@ def new_checkpoint(path: Path, ranks: Ranks) -> Iterator[Path]:
         raise FileExistsError(f"{path} exists.")
     with ExitStack() as staging:
         stage = ranks.from_first(lambda: staging.enter_context(staged(path)).absolute())
-        if not all(ranks.everyones(stage.is_dir())):
-            raise OSError("checkpoint_path must be on a file system that all ranks share")
+        ranks.on_all(lambda: _require_shared(stage))
         yield stage
         # The others wait, or their exit could get the first rank killed before it is done.
         ranks.from_first(staging.close)
+
+
+def _require_shared(folder: Path) -> None:
+    if not folder.is_dir():
+        raise OSError("checkpoint_path must be on a file system that all ranks share")
 
 
 def write_state(folder: Path, state: dict[str, Any], ranks: Ranks) -> None:
@@ -126,7 +131,7 @@ def write_state(folder: Path, state: dict[str, Any], ranks: Ranks) -> None:
 
     text = json.dumps({"format_version": FORMAT_VERSION, **state}, default=set_aside)
     for name, rows in sharded.items():
-        _shard_files().write_rows(folder / SHARDS, name, rows, ranks)
+        ranks.on_all(partial(_shard_files().write_rows, folder / SHARDS, name, rows, ranks))
     ranks.from_first(lambda: (folder / STATE).write_text(text))
     ranks.from_first(lambda: save_file(tensors, folder / TENSORS))
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import datasets
@@ -14,6 +15,9 @@ from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.training.model_pass import Tokens
+
+MAX_REPEATED_TOKENS = 2**20
+"""In the contexts that wait for the model. Few of an agent log's tokens fill the buffer."""
 
 
 class Feed:
@@ -69,11 +73,16 @@ class CorpusFeed(Feed):
         self._stream = ContextStream(source, layout, held_out)
 
     def read(self, n_tokens: int) -> list[Tokens]:
-        return self._run(self._ranks.on_all(lambda: self._contexts(n_tokens)))
+        parts = []
+        while n_tokens > 0:
+            contexts = self._ranks.on_all(partial(self._contexts, n_tokens))
+            n_tokens -= sum(int(counted.sum()) for _, counted in contexts)
+            parts += self._run(contexts)
+        return parts
 
     def _contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:
-        contexts = []
-        while n_tokens > 0:
+        contexts, n_repeated = [], 0
+        while n_tokens > 0 and n_repeated < MAX_REPEATED_TOKENS:
             context = next(self._stream, None)
             self.rows_left_out = max(self.rows_left_out, self._stream.rows_left_out)
             if not self.repeats:
@@ -87,6 +96,7 @@ class CorpusFeed(Feed):
                 contexts.append((context, counted))
                 self._tokens_in_pass += n_counted
                 n_tokens -= n_counted
+                n_repeated += context.n_repeated
         return contexts
 
     def state_dict(self) -> dict[str, Any]:

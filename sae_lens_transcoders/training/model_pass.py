@@ -45,8 +45,8 @@ class ModelPass:
         self.replay = Replay[list[Tokens]]()
 
     def __call__(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
-        text = tuple((c.is_conversation, c.n_repeated, *c.tokens) for c, _ in contexts)
-        if len(set(self._ranks.everyones(hash(text)))) > 1:
+        text = hash(tuple((c.is_conversation, c.n_repeated, *c.tokens) for c, _ in contexts))
+        if len(set(self._ranks.everyones(text))) > 1:
             raise ValueError("All ranks must be given the same rows, which they then share out.")
         return self.replay.result(text, lambda: self._shared_out(contexts))
 

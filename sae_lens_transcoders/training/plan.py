@@ -134,9 +134,10 @@ class Plan:
 
     def _read_held_out(self) -> dict[str, HeldOutPrompts | None]:
         """By source. Probes are kept out of all of them, and evaluation data of the added ones."""
-        sae, is_cached = self.cfg.sae, self.cfg.use_cached_activations
+        sae = self.cfg.sae
+        has_rows = sae.domain_dataset_path or sae.sources or not self.cfg.use_cached_activations
         require(
-            not (sae.exclude_prompts_paths and is_cached and set(self.sources) == {GENERAL}),
+            has_rows or not sae.exclude_prompts_paths,
             "exclude_prompts_paths cannot leave rows out of cached activations",
         )
 

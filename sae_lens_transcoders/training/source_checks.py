@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from tqdm.auto import tqdm
 
 from sae_lens_transcoders.data.contexts import ContextStream
 from sae_lens_transcoders.data.rows import Source
@@ -12,8 +13,8 @@ from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed
 from sae_lens_transcoders.training.plan import Plan
 
-MIN_TOKENS = 20_000_000
-"""A local source is checked this far, or as far as the run will read it if that is further."""
+MIN_TOKENS, MAX_TOKENS = 20_000_000, 200_000_000
+"""A local source is checked as far as the run will read it, but within these bounds."""
 
 
 def check_sources(plan: Plan) -> list[str]:
@@ -29,24 +30,26 @@ def check_sources(plan: Plan) -> list[str]:
             "Training reads its data more than once, so it cannot be an iterator",
         )
         CorpusFeed(source, plan.layout, plan.held_out_from(name), lambda _: []).read(1)
-        n_tokens = plan.shares[name] * cfg.train_batch_size_tokens
-        if name != GENERAL and source.is_local:
-            n_tokens = max(
-                MIN_TOKENS, plan.shares[name] * (cfg.training_tokens + cfg.tokens_per_buffer)
-            )
-        lines.append(f"{names[name]}: {_census(plan, source, n_tokens)}")
+        is_read_far = name != GENERAL and source.is_local
+        wanted = (
+            cfg.training_tokens + cfg.tokens_per_buffer
+            if is_read_far
+            else cfg.train_batch_size_tokens
+        )
+        found = _census(plan, source, plan.shares[name] * wanted, is_read_far)
+        lines.append(f"{names[name]}: {found}")
     for path, name in public_names(cfg.sae.eval_dataset_paths).items():
         source = Source.of(path)
-        lines.append(
-            f"{name}, held out: {_census(plan, source, MIN_TOKENS if source.is_local else 1)}"
-        )
+        lines.append(f"{name}, held out: {_census(plan, source, 1, source.is_local)}")
     return lines
 
 
-def _census(plan: Plan, source: Source, n_tokens: float) -> str:
-    stream, n_new = ContextStream(source, plan.layout), 0
-    for context in stream:
-        if (n_new := n_new + len(context.tokens) - context.n_repeated) >= n_tokens:
+def _census(plan: Plan, source: Source, n_distinct: float, is_read_far: bool) -> str:
+    stream, least = ContextStream(source, plan.layout), MIN_TOKENS if is_read_far else 0
+    totals = stream.census.totals
+    for _ in tqdm(stream, f"Checking {source}", delay=5, disable=not plan.ranks.is_first):
+        has_enough = totals["tokens"] - totals["repeated"] >= n_distinct
+        if totals["tokens"] >= (least if has_enough else MAX_TOKENS):
             return f"the first {stream.census}"
-    require(n_new, f"{source} has no tokens")
+    require(totals["tokens"], f"{source} has no tokens")
     return str(stream.census)

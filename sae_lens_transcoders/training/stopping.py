@@ -45,9 +45,9 @@ class CheckpointSchedule:
         try:
             self._plan.ranks.from_first(lambda: results.require_room_beside_result(self._plan))
             return self._save(prefix)
-        except ConnectionError:  # a rank is lost
-            raise
         except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            if not self._plan.ranks.all_raised(error):  # the others are waiting, or lost
+                raise
             logger.warning("Training goes on without this checkpoint: %s", error)
             self._last_saved = time.monotonic()
             return None
@@ -69,7 +69,7 @@ class CheckpointSchedule:
         try:
             path = self._save()
         except OSError as error:
-            if self._plan.output_path is None or isinstance(error, ConnectionError):
+            if self._plan.output_path is None or not self._plan.ranks.all_raised(error):
                 raise
             path = self._save(folder=Path(f"{self._plan.output_path.absolute()}-checkpoints"))
         return f"To go on, add --resume_from_checkpoint {path}"

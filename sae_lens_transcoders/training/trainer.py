@@ -14,7 +14,7 @@ from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.pages import spare_pages
 from sae_lens_transcoders.ops.ranks import Rows
 from sae_lens_transcoders.ops.statistics import Reconstruction
-from sae_lens_transcoders.ops.twins import repeats_earlier, sketch
+from sae_lens_transcoders.ops.twins import repeats_any, repeats_earlier, sketch
 from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
 
@@ -141,8 +141,10 @@ class Trainer:
         bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
         acts = strongest + bias[:, None]
         fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
-        # Two may still fire on the same tokens, and be copies. Such features wait for the next turn.
-        is_new = ~repeats_earlier(ranks.joined(sketch(fit)))
+        # One that would still be a copy of another feature waits for the next turn.
+        sketches = ranks.joined(sketch(fit))
+        is_copy = ranks.reduced(repeats_any(sketches, module.W_dec), "MAX")
+        is_new = ~(is_copy | repeats_earlier(sketches))
         all_dead, dead, new = all_dead[is_new], dead[is_new[is_own]], is_new[is_own]
         module.W_enc[dead], module.b_enc[dead] = rows[new], bias[new]
         module.W_dec[dead] = (0.25 * fit / acts.square().sum(1, keepdim=True))[new]

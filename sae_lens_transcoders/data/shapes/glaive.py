@@ -1,35 +1,58 @@
 """Glaive has a whole conversation in one text, `chat`, and its tools in another, `system`."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
-from sae_lens_transcoders.data.conversation import Conversation, Message, read_calls, read_tools
+from sae_lens_transcoders.data.conversation import (
+    Conversation,
+    Message,
+    merged_tools,
+    read_calls,
+    read_tools,
+)
 from sae_lens_transcoders.data.literals import json_values
 
-_ROLES = {"USER": "user", "ASSISTANT": "assistant", "FUNCTION RESPONSE": "tool"}
-_END = "<|endoftext|>"
-# After a single line break, the same word may be part of the text.
-TURN = re.compile(rf"(?:\A\s*|\n\n|{re.escape(_END)}\s*)({'|'.join(_ROLES)}):")
+_ROLES = {"USER": "user", "ASSISTANT": "assistant", "A": "assistant", "FUNCTION RESPONSE": "tool"}
+_END, _CALL = "<|endoftext|>", "<functioncall>"
+# After a single line break the same word may be part of the text, as may "A:" after two.
+TURN = re.compile(rf"(?:\A\s*+|\n\n(?!A:)|\n\n\n|{re.escape(_END)}\s*+)({'|'.join(_ROLES)}):")
 _QUOTED_ARGUMENTS = re.compile(r"""\{\s*"name":\s*"([^"]*)",\s*"arguments":\s*'(.*)'\s*\}""", re.S)
 
 
-def read(system: str, chat: str) -> Conversation:
-    text, brace, listing = system.strip().removeprefix("SYSTEM:").partition("\n{")
-    try:
-        tools = read_tools([tool for tool, _ in json_values(brace + listing)])
-    except (RecursionError, ValueError) as error:
-        raise ValueError(f"the tools in its `system` are not valid JSON: {error}") from None
-    text = text.strip().removesuffix("-").strip()
+def read_chat(chat: str) -> list[Message]:
     _, *parts = TURN.split(chat)
-    turns = [_turn(_ROLES[mark], said) for mark, said in zip(parts[::2], parts[1::2], strict=True)]
-    return Conversation([{"role": "system", "content": text}] * bool(text) + turns, tools)
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    messages = [{"role": _ROLES[mark], "content": text.strip()} for mark, text in turns]
+    if any(_END in m["content"] for m in messages if m["role"] != "assistant"):
+        raise ValueError("its `chat` has an answer that does not start after a blank line")
+    return messages
 
 
-def _turn(role: str, text: str) -> Message:
-    text = text.strip().removesuffix(_END).strip()
-    said, *calls = text.split("<functioncall>") if role == "assistant" else [text]
-    message: Message = {"role": role, "content": said.strip()}
-    return message | ({"tool_calls": read_calls(list(map(_call, calls)))} if calls else {})
+def is_glaive(conversation: Conversation) -> bool:
+    """Copies of the set in other shapes keep its calls."""
+    said = (m["content"] for m in conversation.messages if m["role"] == "assistant")
+    return any(re.search(rf"{_CALL}\s*+\{{", text) for text in said)
+
+
+def structured(conversation: Conversation) -> Conversation:
+    messages, listed = list(conversation.messages), []
+    if messages[0]["role"] == "system":
+        text, brace, listing = messages[0]["content"].strip().partition("\n{")
+        try:
+            listed = read_tools([tool for tool, _ in json_values(brace + listing)])
+        except (RecursionError, ValueError) as error:
+            raise ValueError(f"the tools in its `system` are not valid JSON: {error}") from None
+        text = text.removeprefix("SYSTEM:").strip().removesuffix("-").strip()
+        messages[:1] = [{"role": "system", "content": text}] if text else []
+    turns = [_with_calls(m) if m["role"] == "assistant" else m for m in messages]
+    return replace(conversation, messages=turns, tools=merged_tools(conversation.tools, listed))
+
+
+def _with_calls(message: Message) -> Message:
+    said, *written = message["content"].strip().removesuffix(_END).split(_CALL)
+    calls = [*message.get("tool_calls", ()), *read_calls(list(map(_call, written)))]
+    return message | {"content": said.strip()} | ({"tool_calls": calls} if calls else {})
 
 
 def _call(text: str) -> Any:

@@ -1,78 +1,118 @@
-"""Hermes writes tools, calls and results into the text, between XML tags."""
+"""Hermes writes tools, calls and results into the text, between XML tags. So do Qwen's models."""
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sae_lens_transcoders.data.conversation import Conversation, Message, read_calls, read_tools
+from sae_lens_transcoders.data.conversation import (
+    Conversation,
+    Message,
+    merged_tools,
+    read_calls,
+    read_tools,
+)
 from sae_lens_transcoders.data.literals import as_text, parse_literal
 
-# Its prompt also names the tags, with nothing between them.
-_TOOLS = re.compile(r"<tools>\s*([\[{].*?)\s*</tools>", re.DOTALL)
-_GAP = r"(?:\s|\\n)*"  # some rows have a backslash and an n
-_CALL = re.compile(rf"<tool_call>{_GAP}(.*?){_GAP}</tool_call>", re.DOTALL)
-_RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>", re.DOTALL)
+# Text may also name the tags, so an opening one counts only before what it should hold.
+_OPENINGS = {
+    "tools": re.compile(r"<tools>\s*+(?=\[?\s*+\{|\[\])"),
+    "tool_call": re.compile(r"<tool_call>(?:\s|\\n)*+(?=[\[{]|<function=)"),
+    "tool_response": re.compile(r"<tool_response>"),
+}
 _HOW_TO_CALL = re.compile(
-    r"[^.\n]*<tools> ?</tools>[^.\n]*[.:]|Here are the available tools:"
-    r"|(Use the following pydantic|For each [\w ]*call,? return).*</tool_call>",
-    re.DOTALL,
+    r"(?<![^.\n])[^.\n]{0,200}<tools> ?</tools>[^.\n]{0,200}[.:]|Here are the available tools:"
+    r"|(?:Use the following pydantic[^\n]{0,400}?)?For each [\w ]{0,30}call,? return[^\n]{0,300}"
+    r"(?:\s{0,9}<tool_call>[^\n]{0,9}\n[^\n]{0,200}\n</tool_call>)?"
 )
 """The set's instructions, which would contradict the model's own."""
 
 
 def is_hermes(conversation: Conversation) -> bool:
     first = conversation.messages[0]
-    if first["role"] == "system" and _TOOLS.search(first["content"]):
+    if first["role"] == "system" and _OPENINGS["tools"].search(first["content"]):
         return True
-    said = (m["content"] for m in conversation.messages if m["role"] == "assistant")
-    return any(text.rstrip().endswith("</tool_call>") for text in said)
+    said = (m["content"].rstrip() for m in conversation.messages if m["role"] == "assistant")
+    return any(
+        _OPENINGS["tool_call"].search(text)
+        and (conversation.tools or text.endswith("</tool_call>"))
+        for text in said
+    )
 
 
 def structured(conversation: Conversation) -> Conversation:
-    messages, tools = list(conversation.messages), conversation.tools
-    if messages[0]["role"] == "system" and (listed := _TOOLS.search(messages[0]["content"])):
-        tools = tools or _listed_tools(listed[1])
-        text = _HOW_TO_CALL.sub("", _TOOLS.sub("", messages[0]["content"])).strip()
-        messages[:1] = [messages[0] | {"content": text}] if text else []
-    turns = [part for message in messages for part in _parts(message)]
+    first, *messages = conversation.messages
+    tools, opening = conversation.tools, [first]
+    if first["role"] == "system" and _OPENINGS["tools"].search(first["content"]):
+        listings, text = _blocks(first["content"], "tools")
+        tools = merged_tools(tools, *map(_listed_tools, listings))
+        text = _HOW_TO_CALL.sub("", text).strip()
+        opening = [first | {"content": text}] if text else []
+    turns = [part for message in opening + messages for part in _parts(message)]
     return replace(conversation, messages=turns, tools=tools)
+
+
+def _blocks(text: str, tag: str) -> tuple[list[str], str]:
+    """What is between the tags, and all other text."""
+    outside, *opened = _OPENINGS[tag].split(text)
+    blocks, rest = [], [outside]
+    for piece in opened:
+        block, is_closed, after = piece.partition(f"</{tag}>")
+        if not is_closed:
+            raise ValueError(f"a <{tag}> is not closed")
+        # Some rows have a backslash and an n in the place of a line break.
+        blocks.append(block.strip().removesuffix("\\n"))
+        rest.append("" if after.strip() == "\\n" else after)
+    return blocks, "".join(rest).strip()
 
 
 def _listed_tools(text: str) -> list[Any]:
     """A list, or one on each line."""
-    return read_tools(text if text.startswith("[") else re.split(r"(?<=\})\s*\n(?=\{)", text))
+    return read_tools(text if text.startswith("[") else re.split(r"(?<=\})\s*+(?=\{)", text))
 
 
 def _parts(message: Message) -> Iterator[Message]:
     role, text = message["role"], message["content"]
-    if role == "assistant" and "<tool_call>" in text:
-        calls = [call for block in _CALL.findall(text) for call in _calls(block)]
-        if "<tool_call>" in (rest := _CALL.sub("", text).strip()):
-            raise ValueError("a <tool_call> is not closed")
-        rest = "" if re.fullmatch(_GAP, rest) else rest
-        yield message | {"content": rest, "tool_calls": [*message.get("tool_calls", ()), *calls]}
+    thoughts, end, answer = text.rpartition("</think>")
+    if role == "assistant" and _OPENINGS["tool_call"].search(answer):
+        blocks, rest = _blocks(answer, "tool_call")
+        calls = [*message.get("tool_calls", ()), *(c for block in blocks for c in _calls(block))]
+        said = "\n\n".join(filter(None, (thoughts + end, rest)))
+        yield message | {"content": said, "tool_calls": calls}
     elif role in ("tool", "user") and text.lstrip().startswith("<tool_response>"):
-        yield from map(_result, _RESULT.findall(text))
-        if rest := _RESULT.sub("", text).strip():
-            yield message | {"content": rest}
+        blocks, rest = _blocks(text, "tool_response")
+        yield from map(_result, blocks)
+        yield from [message | {"content": rest}] if rest else ()
     else:
         yield message
 
 
 def _calls(block: str) -> list[dict[str, Any]]:
+    if block.startswith("<function="):
+        return read_calls(_xml_call(block))
     match call := parse_literal(block, "a <tool_call>"):
         case {"arguments": {"name": name, **arguments}} if "name" not in call:
             call = {"name": name, "arguments": arguments}
     return read_calls(call)
 
 
+def _xml_call(block: str) -> dict[str, Any]:
+    """Qwen3.5's form, in which a value is text unless it is JSON."""
+    head, *parameters = block.removesuffix("</function>").split("<parameter=")
+    arguments: dict[str, Any] = {}
+    for parameter in parameters:
+        name, _, value = parameter.partition("</parameter>")[0].partition(">")
+        arguments[name] = value = value.removeprefix("\n").removesuffix("\n")
+        with suppress(ValueError):
+            arguments[name] = value if value.startswith('"') else json.loads(value)
+    return {"name": head.removeprefix("<function=").partition(">")[0], "arguments": arguments}
+
+
 def _result(block: str) -> Message:
-    try:
-        value = parse_literal(block, "a result")
-    except ValueError:
-        value = None
-    match value:
-        case {"name": name, "content": content} if len(value) == 2:
-            return {"role": "tool", "name": name, "content": as_text(content)}
+    with suppress(ValueError):
+        match parse_literal(block, "a result"):
+            case {"name": name, "content": content, **others} if not others:
+                return {"role": "tool", "name": name, "content": as_text(content)}
     return {"role": "tool", "content": block}

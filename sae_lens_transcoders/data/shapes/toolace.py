@@ -9,7 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sae_lens_transcoders.data.conversation import Conversation, Message, read_call, read_tools
+from sae_lens_transcoders.data.conversation import (
+    Conversation,
+    Message,
+    merged_tools,
+    read_call,
+    read_tools,
+)
 from sae_lens_transcoders.data.literals import as_text, json_values, parse_literal
 from sae_lens_transcoders.data.schemas import with_json_schema
 
@@ -33,7 +39,7 @@ def structured(conversation: Conversation) -> Conversation:
         listed, end = next(json_values(listing))
     except (RecursionError, StopIteration, ValueError):
         raise ValueError("the list of functions in its system prompt is not valid JSON") from None
-    tools = conversation.tools or [with_json_schema(tool) for tool in read_tools(listed)]
+    tools = merged_tools(conversation.tools, list(map(with_json_schema, read_tools(listed))))
     names = sorted((t["function"]["name"] for t in tools if "function" in t), key=len, reverse=True)
     text = f"{before.strip()}\n{_HOW_TO_CALL.sub('', listing[end:]).strip()}".strip()
     turns = [part for message in messages for part in _parts(message, names)]

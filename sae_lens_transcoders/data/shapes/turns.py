@@ -1,5 +1,6 @@
 """Lists of turns: OpenAI's messages and response items, Anthropic's blocks, and ShareGPT's."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,8 @@ _TEXT_BLOCKS = (None, "text", "input_text", "output_text", "refusal")
 
 
 def read_turns(turns: Any) -> list[Message]:
-    if not isinstance(turns := decoded(turns, "`messages`"), list):
+    turns = decoded(turns, "`messages`")
+    if not isinstance(turns := [turns] if isinstance(turns, dict) else turns, list):
         raise ValueError("`messages` is not a list of messages")
     return [message for turn in turns for message in _messages(decoded(turn, "a message"))]
 
@@ -34,7 +36,8 @@ def _messages(turn: Any) -> Iterator[Message]:
     if (role := _ROLES.get(spelled := str(spelled).strip().lower())) is None:
         raise ValueError(f"a message's role is {spelled!r}, not one of {', '.join(_SPELLINGS)}")
     content = turn.pop("content", turn.pop("value", turn.get("refusal")))
-    calls = read_calls(turn.pop("tool_calls", None)) + read_calls(turn.pop("function_call", None))
+    more = turn.get("additional_kwargs")  # LangChain's
+    calls = _take_calls(turn) or _take_calls(dict(more) if isinstance(more, dict) else {})
     if content is None and not calls and not is_empty:
         raise ValueError(f"a message has {list(turn)}, but neither `content` nor `tool_calls`")
     if spelled in ("function_call", "tool_call"):
@@ -48,6 +51,11 @@ def _messages(turn: Any) -> Iterator[Message]:
     else:
         message = {"role": role, "content": ""} | ({"tool_calls": calls} if calls else {})
         yield from _with_content(turn | message, "" if content is None else content)
+
+
+def _take_calls(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    keys = [key for key in fields if re.fullmatch(r"(tool|function)_?calls?", key)]
+    return [call for key in keys for call in read_calls(fields.pop(key))]
 
 
 def _response_item(item: dict[str, Any]) -> Iterator[Message]:
@@ -85,10 +93,10 @@ def _with_content(message: Message, content: Any) -> Iterator[Message]:
         yield message
 
 
-def text_of(content: Any) -> str:
+def text_of(content: Any, separator: str = "") -> str:
     """From text, a block of text, or a list of those."""
     if isinstance(content, list):
-        return "".join(map(text_of, content))
+        return separator.join(map(text_of, content))
     if not isinstance(content, dict):
         return as_text(content)
     if not _is_text_block(content):
