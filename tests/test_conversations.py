@@ -185,6 +185,8 @@ IN_XML = "<function=find_book>\n<parameter=title>\nÉmile\n</parameter>\n<parame
         {"messages": ASKED, "completion": [CALLED]},
         {"messages": ASKED, "choices": [{"message": CALLED}]},
         [*ASKED, turn("assistant", "", toolCalls=[CALL])],
+        [*ASKED, turn("assistant", WRITTEN, tool_calls=[CALL], function_call=CALL)],
+        [*ASKED, turn("assistant", f"{WRITTEN} Wait."), turn("tool", "3")],
         [*ASKED, turn("assistant", "", additional_kwargs={"tool_calls": [CALL]})],
         [*ASKED, turn("assistant", f"<think>A <tool_call>{{ it is</think>{WRITTEN}")],
         [
@@ -198,6 +200,12 @@ IN_XML = "<function=find_book>\n<parameter=title>\nÉmile\n</parameter>\n<parame
 def test_a_call_is_found_wherever_a_log_keeps_it(row):
     before = json.dumps(row)
     assert calls_in(row) == [CALL] and json.dumps(row) == before
+
+
+def test_a_call_in_xml_keeps_a_text_that_looks_like_a_number():
+    written = f"<tool_call>{IN_XML.replace('Émile', '1.10')}</parameter></function></tool_call>"
+    (call,) = calls_in({"messages": [*ASKED, turn("assistant", written)], "tools": [TOOL]})
+    assert call["arguments"] == {"title": "1.10", "copies": 1}
 
 
 def test_reading_leaves_a_row_as_it_was():
@@ -221,7 +229,12 @@ def test_text_that_only_resembles_a_shape_stays_as_it_is():
     turns = [turn("system", "<tools>\n[search]: finds\n</tools>"), *ASKED]
     turns.append(turn("assistant", "Write <tool_call>, the call, and </tool_call>"))
     assert conversation_in(turns).messages == turns
-    for other in ({"instructions": "Fry"}, {"functions": ["a"]}, {"chat": "general"}):
+    for other in (
+        {"instructions": "Fry"},
+        {"functions": ["a"]},
+        {"chat": "general"},
+        {"tokens": ["Pan"]},
+    ):
         assert text_of({"text": "Pancakes"} | other) == "Pancakes"
     assert text_of({"text": None, "prompt": "Pan", "completion": "cakes"}) == "Pancakes"
 
@@ -276,6 +289,8 @@ def test_a_prompt_counts_as_rendered_only_if_it_is():
         (shapes.hermes("<tool_call>{'name': f()}</tool_call>"), None, "not valid JSON"),
         (shapes.hermes("<tool_call>{}" + " " * 10**5), None, "not closed"),
         (shapes.toolace([FUNCTION], "[find_book(3)]"), None, "has no name"),
+        ({"prompt": "Q", "completion": ["A", "B"]}, None, "not a text or turns"),
+        ({"prompt": "<|turn|>user", "completion": [CALLED]}, None, "its answer is not"),
         ({"prompt": "<|im_start|>user"}, None, "rendered for another model"),
         ({"messages": MESSAGES, "chat_template_kwargs": {"chat_template": ""}}, None, "cannot set"),
     ],
@@ -317,7 +332,7 @@ def test_pairs_in_a_table_and_in_any_shape(name):
     forms = [lambda text: text, lambda text: json.dumps([{"from": "human", "value": text}])]
     with Path(name).open("w", newline="", encoding="utf-8-sig") as file:
         table = csv.writer(file, delimiter="\t" if "tsv" in name else ",")
-        table.writerow(["Clean_Prompt", "corrupt_prompt", "tools", "system", "held_out"])
+        table.writerow(["Clean_Prompt", "corrupt_prompt", "tools", "system", "Held out"])
         for pair, request, form in zip(built, ['"it", now', "that"], forms, strict=True):
             prompts = form(f"Do {request}"), form(f"See {request}")
             table.writerow(

@@ -75,6 +75,10 @@ def as_saved_on_windows(lines):
             "a.csv",
             lambda path: path.write_text("\n".join(["id;text", *(f"1;{t}" for t in TEXTS), ";"])),
         ),
+        (
+            "a.csv",
+            lambda path: path.write_text("\n".join(["id, text", *(f'1, "{t}"' for t in TEXTS)])),
+        ),
         ("a.tsv", lambda path: path.write_text("\n".join(["text", *TEXTS]))),
         (
             "a.jsonl",
@@ -334,10 +338,25 @@ def test_a_split_or_subset_can_be_a_column_and_must_exist(three_files):
 
 
 def test_a_split_never_takes_in_another():
-    for name in ("a/test/train-fares", "a/train/x", "b/testing", "b/training", "c/test", "c/val"):
+    for name in (
+        "a/test/train-fares",
+        "a/train/x",
+        "b/testing",
+        "b/training",
+        "c/test/x",
+        "d/train_test/test",
+        "d/train_test/trainset",
+        "d/test_from_train",
+        "e/eval_suite/train",
+    ):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         write_jsonl(Path(f"{name}.jsonl"), [name])
-    for folder, text in {"a": "a/train/x", "b": "b/training"}.items():
+    for folder, text in {
+        "a": "a/train/x",
+        "b": "b/training",
+        "d": "d/train_test/trainset",
+        "e": "e/eval_suite/train",
+    }.items():
         assert [row.fields["text"] for row in Source.of(f"{folder}#split=train")] == [text]
     with pytest.raises(ValueError, match="no file is named so"):
         list(Source.of("c#split=train"))

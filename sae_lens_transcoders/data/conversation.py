@@ -64,6 +64,15 @@ def read_calls(calls: Any) -> list[dict[str, Any]]:
     return [read_call(call) for call in _listed(decoded(calls, "`tool_calls`"))]
 
 
+def merged_calls(*lists: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A log may keep one call in two forms, so a later list adds only the calls that are new."""
+    calls: list[dict[str, Any]] = []
+    for listed in lists:
+        known = [call["function"] for call in calls]
+        calls += [call for call in listed if call["function"] not in known]
+    return calls
+
+
 def read_tools(tools: Any) -> list[Tool]:
     return [_tool(decoded(tool, "a tool")) for tool in _listed(decoded(tools, "`tools`"))]
 

@@ -14,6 +14,7 @@ from sae_lens_transcoders.data.rows import Row, Source
 from sae_lens_transcoders.data.shapes.columns import (
     TURN_COLUMNS,
     answer_in,
+    is_list_of_turns,
     read_conversation,
 )
 
@@ -81,12 +82,19 @@ def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Conten
     """Token ids outrank a conversation, that a rendered `prompt`, and that plain text."""
     fields = row.readable_fields
     tokens = next((fields[name] for name in _TOKEN_COLUMNS if name in fields), None)
-    if tokens is not None and not isinstance(tokens, int):  # which would be a count
+    is_words = (
+        "text" in fields
+        and isinstance(tokens, list)
+        and any(isinstance(t, str) for t in tokens[:1])
+    )
+    if tokens is not None and not isinstance(tokens, int) and not is_words:  # nor a count
         has_turns = any(fields.get(name) for name in TURN_COLUMNS)
         return Content("token ids", _ids(row, tokens, len(tokenizer)), has_turns)
+    if is_rendered(prompt := fields.get("prompt")) and not isinstance(answer_in(fields), str):
+        raise ValueError("its `prompt` is rendered text, but its answer is not")
     if found := read_conversation(fields):
         return Content(*found, is_conversation=True)
-    if is_rendered(prompt := fields.get("prompt")):
+    if is_rendered(prompt):
         return Content("rendered prompt", f"{prompt}{answer_in(fields)}", True)
     if (text := text_in(row)) is None:
         if not fields or any(name in fields for name in TURN_COLUMNS):
@@ -95,8 +103,10 @@ def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Conten
             f"it has {list(fields)}, but needs a `text` string, `messages` or `input_ids`"
         )
     answer = str(answer_in(fields)) if text is prompt else ""
-    has_context = (fields.get("system") or fields.get("tools")) and not is_rendered(text)
-    if text.strip() and (text_as_chat or has_context):
+    has_context = any(map(fields.get, ("system", "system_prompt", "tools"))) or is_list_of_turns(
+        fields.get("functions")
+    )
+    if text.strip() and (text_as_chat or (has_context and not is_rendered(text))):
         turns = {"messages": [{"role": "user", "content": text}]}
         return read_content(Row(row.place, fields | turns), tokenizer)
     return Content("text" if text else "empty", text + answer)

@@ -156,8 +156,9 @@ def _table_rows(lines: Iterator[str], name: str) -> Values:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     n_blank, header = next(((n, line) for n, line in enumerate(lines) if line.strip()), (0, ""))
     # Spreadsheets in many countries save "comma-separated" files with semicolons.
-    separator = "\t" if file_type(name) == ".tsv" else max(",;", key=header.count)
-    reader = csv.reader(chain([header], lines), delimiter=separator, strict=True)
+    separator = "\t" if file_type(name) == ".tsv" else max(",;\t", key=header.count)
+    layout: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in header}
+    reader = csv.reader(chain([header], lines), strict=True, **layout)
     try:
         names = next(reader, [])
         for cells in filter(lambda cells: "".join(cells).strip(), reader):

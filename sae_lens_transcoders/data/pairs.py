@@ -116,11 +116,11 @@ def build_pairs(
 def read_requests(source: Data) -> list[str]:
     """The texts of a source, such as a .txt file with one on each line."""
     requests = []
-    for row in Source.of(source, by_line=True):
-        with naming(row):
+    for row in (lines := Source.of(source, by_line=True)):
+        with unless_bad(lines), naming(row):
             if not isinstance(text := row.readable_fields.get("request") or text_in(row), str):
                 raise ValueError(f"it has {list(row.fields)}, and no `request` or `text`")
-        requests.append(text.strip())
+            requests.append(text.strip())
     return list(filter(None, requests))
 
 

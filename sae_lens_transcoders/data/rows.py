@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ Data = str | Path | Iterable[Any]
 class Row(NamedTuple):
     place: str
     fields: dict[str, Any]
-    """By lower-case name, without those that are null. A null `text` is an empty one."""
+    """By name in snake case, without those that are null. A null `text` is an empty one."""
     problem: str | None = None
     """Why the row cannot be read, if it cannot."""
 
@@ -57,7 +58,9 @@ class Row(NamedTuple):
             value = {"messages" if value and isinstance(value[0], dict) else "tokens": value}
         elif not isinstance(value, Mapping):
             return cls(place, {}, f"it is {value!r:.40}, not an object, a text or a list")
-        fields = {str(key).strip().lower(): item for key, item in value.items()}
+        fields = {
+            re.sub("[ -]", "_", str(key).strip().lower()): item for key, item in value.items()
+        }
         empty = {"text": ""} if {"text", "request"} & set(fields) else {}
         return cls(place, empty | {key: item for key, item in fields.items() if not _is_null(item)})
 
@@ -139,7 +142,7 @@ class Source:
         files, by_column = _files(path), {}
         if not files:
             raise FileNotFoundError(f"There is no file {self.data}.")
-        root = Path(os.path.commonpath([file.parent for file in files]))
+        root = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
         names = {file: file.relative_to(root).parts for file in files}
         for key, value in self._choice().items():
             is_named = _names_split if key == "split" else _names_subset
@@ -148,7 +151,7 @@ class Source:
             else:
                 by_column[key] = value
         values = (value for file in files for value in read_file(str(file), self.by_line))
-        has_splits = any(_SPLIT_WORDS & _words("/".join(names[file])) for file in files)
+        has_splits = any(_split_of(names[file]) for file in files)
         return self._chosen(values, by_column, None if has_splits else "train")
 
     def _hub_rows(self, name: str) -> Generator[Row]:
@@ -195,14 +198,22 @@ def _names_subset(parts: tuple[str, ...], subset: str) -> bool:
 
 
 def _names_split(parts: tuple[str, ...], split: str) -> bool:
-    """The first part of a path that has any split's name decides: test/train-fares is a test."""
-    wanted = _words(split)
-    naming = (words for words in map(_words, parts) if wanted <= words or _SPLIT_WORDS & words)
-    return wanted <= next(naming, set())
+    wanted = set(_words(split))
+    is_other = any(word != _split_of(parts) for word in wanted & _SPLIT_WORDS)
+    return wanted <= set(_words("/".join(parts))) and not is_other
 
 
-def _words(name: str) -> set[str]:
-    return {word.removesuffix("ing") for word in re.findall(r"[a-z]+|\d+", name.lower())}
+def _split_of(parts: tuple[str, ...]) -> str | None:
+    """A folder of just that name decides, as in test/train-fares, and then the file's own name."""
+    *folders, name = map(_words, parts)
+    words = [*(one[0] for one in folders if len(one) == 1), *name, *chain(*folders)]
+    return next((word for word in words if word in _SPLIT_WORDS), None)
+
+
+def _words(name: str) -> list[str]:
+    return [
+        re.sub(r"(?<=...)(ing|set)$", "", word) for word in re.findall(r"[a-z]+|\d+", name.lower())
+    ]
 
 
 def _files(path: Path) -> list[Path]:

@@ -111,4 +111,6 @@ def _of_lens_block(block: nn.Module) -> Iterator[Tensor]:
 def _grid(weight: Tensor) -> Tensor:
     """Of a matrix (outputs, inputs), or of a vector."""
     rows = torch.atleast_2d(weight)
-    return rows[:: max(1, len(rows) // _OUTPUTS), :: max(1, rows.shape[1] // _INPUTS)].cpu()
+    return (
+        rows[:: max(1, len(rows) // _OUTPUTS), :: max(1, rows.shape[1] // _INPUTS)].detach().cpu()
+    )

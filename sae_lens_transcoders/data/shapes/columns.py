@@ -21,7 +21,7 @@ Fields = dict[str, Any]
 
 TURN_COLUMNS = ("messages", "conversation", "conversations", "traj", "chat")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "instructions")
-_TOOL_COLUMNS = ("tools", "functions", "available_tools", "function")
+_TOOL_COLUMNS = ("tools", "functions", "available_tools")
 CONTEXT_COLUMNS = (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, "documents", "chat_template_kwargs")
 """Those that add to the turns, whatever their shape."""
 
@@ -33,6 +33,7 @@ def read_conversation(fields: Fields) -> tuple[str, Conversation] | None:
     shape, messages = found
     if not messages:
         return shape, Conversation([])
+    fields = fields | {"functions": fields["function"]} if shape == "Berkeley" else fields
     conversation = _with_context(messages, fields)
     if shape == "Glaive" or glaive.is_glaive(conversation):
         shape, conversation = "Glaive", glaive.structured(conversation)
@@ -48,17 +49,24 @@ def read_conversation(fields: Fields) -> tuple[str, Conversation] | None:
 def is_list_of_turns(value: Any) -> bool:
     """Also as JSON in a text, which is how a table's cell holds it."""
     if isinstance(value, str):
-        return bool(re.match(r"""\s*+\[\s*+\{\s*+["'](role|content|from|type)["']""", value))
+        return bool(
+            re.match(r"""\s*+\[\s*+\{.{0,200}?["'](role|content|from|type)["']""", value, re.S)
+        )
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def answer_in(fields: Fields) -> Any:
     """What a row has beside its prompt: text, or turns."""
-    match fields.get("completion") or fields.get("response") or fields:
+    match fields.get("completion", fields.get("response", fields)):
         case {"choices": [{"message": answer}, *_]}:  # as OpenAI's server gives it
             return answer
-        case answer:
-            return "" if answer is fields else answer
+        case str() | int() | float() as answer:
+            return str(answer)
+        case answer if answer is not fields and _holds_turns(answer):
+            return answer
+    if completion := fields.get("completion"):
+        raise ValueError(f"its `completion` is {completion!r:.40}, not a text or turns")
+    return ""
 
 
 def _turns(fields: Fields) -> tuple[str, list[Message]] | None:
@@ -66,7 +74,7 @@ def _turns(fields: Fields) -> tuple[str, list[Message]] | None:
     must_hold_turns = not (fields.get("text") or fields.get("input"))
     columns = (name for name in TURN_COLUMNS if fields.get(name))
     column = next((c for c in columns if must_hold_turns or _holds_turns(fields[c])), None)
-    answer = answer_in(fields)
+    answer = answer_in(fields) if column or "prompt" in fields else ""
     match fields:
         case {"chat": str(chat)} if glaive.TURN.match(chat):
             return "Glaive", glaive.read_chat(chat)
@@ -74,7 +82,7 @@ def _turns(fields: Fields) -> tuple[str, list[Message]] | None:
             turns = read_turns(fields[column])
             awaits_answer = turns and turns[-1]["role"] != "assistant"
             return "messages", turns + (_as_turns(answer, "assistant") if awaits_answer else [])
-        case {"question": question, "function": _}:
+        case {"question": question, "function": _} if not fields.get("text"):
             return "Berkeley", _berkeley_turns(question)
         case {"question": _, "involved_classes": _}:
             raise ValueError("it names classes for its tools: add their schemas as `function`")
@@ -124,7 +132,7 @@ def _with_context(messages: list[Message], fields: Fields) -> Conversation:
     options = decoded(fields.get("chat_template_kwargs"), "`chat_template_kwargs`") or {}
     if not isinstance(options, dict):
         raise ValueError("`chat_template_kwargs` is not an object")
-    holders = (fields, options, *(m for m in messages if m["role"] in ("system", "developer")))
+    holders = (fields, options, *messages)
     tools = merged_tools(*(read_tools(one.get(name)) for one in holders for name in _TOOL_COLUMNS))
     options = {name: value for name, value in options.items() if name not in _TOOL_COLUMNS}
     if documents := decoded(fields.get("documents") or options.get("documents"), "`documents`"):

@@ -7,6 +7,7 @@ from typing import Any
 from sae_lens_transcoders.data.conversation import (
     Conversation,
     Message,
+    merged_calls,
     merged_tools,
     read_calls,
     read_tools,
@@ -30,9 +31,12 @@ def read_chat(chat: str) -> list[Message]:
 
 
 def is_glaive(conversation: Conversation) -> bool:
-    """Copies of the set in other shapes keep its calls."""
-    said = (m["content"] for m in conversation.messages if m["role"] == "assistant")
-    return any(re.search(rf"{_CALL}\s*+\{{", text) for text in said)
+    """Copies of the set in other shapes keep its marks."""
+    first = conversation.messages[0]
+    if first["role"] == "system" and first["content"].startswith("SYSTEM:"):
+        return True
+    said = (m["content"].rstrip() for m in conversation.messages if m["role"] == "assistant")
+    return any(_CALL in text and text.endswith(("}", _END)) for text in said)
 
 
 def structured(conversation: Conversation) -> Conversation:
@@ -51,7 +55,7 @@ def structured(conversation: Conversation) -> Conversation:
 
 def _with_calls(message: Message) -> Message:
     said, *written = message["content"].strip().removesuffix(_END).split(_CALL)
-    calls = [*message.get("tool_calls", ()), *read_calls(list(map(_call, written)))]
+    calls = merged_calls(message.get("tool_calls", []), read_calls(list(map(_call, written))))
     return message | {"content": said.strip()} | ({"tool_calls": calls} if calls else {})
 
 

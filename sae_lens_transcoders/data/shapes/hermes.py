@@ -1,6 +1,5 @@
 """Hermes writes tools, calls and results into the text, between XML tags. So do Qwen's models."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,6 +9,8 @@ from typing import Any
 from sae_lens_transcoders.data.conversation import (
     Conversation,
     Message,
+    Tool,
+    merged_calls,
     merged_tools,
     read_calls,
     read_tools,
@@ -24,7 +25,8 @@ _OPENINGS = {
 }
 _HOW_TO_CALL = re.compile(
     r"(?<![^.\n])[^.\n]{0,200}<tools> ?</tools>[^.\n]{0,200}[.:]|Here are the available tools:"
-    r"|(?:Use the following pydantic[^\n]{0,400}?)?For each [\w ]{0,30}call,? return[^\n]{0,300}"
+    r"|(?:Use the following pydantic[^\n]{0,400}?)?For each (?:extraction )?function call"
+    r",? return[^.\n]{0,300}\.?"
     r"(?:\s{0,9}<tool_call>[^\n]{0,9}\n[^\n]{0,200}\n</tool_call>)?"
 )
 """The set's instructions, which would contradict the model's own."""
@@ -34,10 +36,10 @@ def is_hermes(conversation: Conversation) -> bool:
     first = conversation.messages[0]
     if first["role"] == "system" and _OPENINGS["tools"].search(first["content"]):
         return True
+    uses_tools = conversation.tools or any(m["role"] == "tool" for m in conversation.messages)
     said = (m["content"].rstrip() for m in conversation.messages if m["role"] == "assistant")
     return any(
-        _OPENINGS["tool_call"].search(text)
-        and (conversation.tools or text.endswith("</tool_call>"))
+        _OPENINGS["tool_call"].search(text) and (uses_tools or text.endswith("</tool_call>"))
         for text in said
     )
 
@@ -50,7 +52,7 @@ def structured(conversation: Conversation) -> Conversation:
         tools = merged_tools(tools, *map(_listed_tools, listings))
         text = _HOW_TO_CALL.sub("", text).strip()
         opening = [first | {"content": text}] if text else []
-    turns = [part for message in opening + messages for part in _parts(message)]
+    turns = [part for message in opening + messages for part in _parts(message, tools)]
     return replace(conversation, messages=turns, tools=tools)
 
 
@@ -73,12 +75,13 @@ def _listed_tools(text: str) -> list[Any]:
     return read_tools(text if text.startswith("[") else re.split(r"(?<=\})\s*+(?=\{)", text))
 
 
-def _parts(message: Message) -> Iterator[Message]:
+def _parts(message: Message, tools: list[Tool]) -> Iterator[Message]:
     role, text = message["role"], message["content"]
     thoughts, end, answer = text.rpartition("</think>")
     if role == "assistant" and _OPENINGS["tool_call"].search(answer):
         blocks, rest = _blocks(answer, "tool_call")
-        calls = [*message.get("tool_calls", ()), *(c for block in blocks for c in _calls(block))]
+        written = [call for block in blocks for call in _calls(block, tools)]
+        calls = merged_calls(message.get("tool_calls", []), written)
         said = "\n\n".join(filter(None, (thoughts + end, rest)))
         yield message | {"content": said, "tool_calls": calls}
     elif role in ("tool", "user") and text.lstrip().startswith("<tool_response>"):
@@ -89,25 +92,33 @@ def _parts(message: Message) -> Iterator[Message]:
         yield message
 
 
-def _calls(block: str) -> list[dict[str, Any]]:
+def _calls(block: str, tools: list[Tool]) -> list[dict[str, Any]]:
     if block.startswith("<function="):
-        return read_calls(_xml_call(block))
+        return read_calls(_xml_call(block, tools))
     match call := parse_literal(block, "a <tool_call>"):
         case {"arguments": {"name": name, **arguments}} if "name" not in call:
             call = {"name": name, "arguments": arguments}
     return read_calls(call)
 
 
-def _xml_call(block: str) -> dict[str, Any]:
-    """Qwen3.5's form, in which a value is text unless it is JSON."""
+def _xml_call(block: str, tools: list[Tool]) -> dict[str, Any]:
+    """Qwen3.5's form, in which only the tool's schema tells a number from a text."""
     head, *parameters = block.removesuffix("</function>").split("<parameter=")
-    arguments: dict[str, Any] = {}
+    function, arguments = head.removeprefix("<function=").partition(">")[0], dict[str, Any]()
     for parameter in parameters:
         name, _, value = parameter.partition("</parameter>")[0].partition(">")
         arguments[name] = value = value.removeprefix("\n").removesuffix("\n")
-        with suppress(ValueError):
-            arguments[name] = value if value.startswith('"') else json.loads(value)
-    return {"name": head.removeprefix("<function=").partition(">")[0], "arguments": arguments}
+        if not any(_takes_text(tool, function, name) for tool in tools):
+            with suppress(ValueError):
+                arguments[name] = parse_literal(value, "an argument")
+    return {"name": function, "arguments": arguments}
+
+
+def _takes_text(tool: Tool, function: str, parameter: str) -> bool:
+    match tool.get("function"):
+        case {"name": name, "parameters": {"properties": {**schemas}}} if name == function:
+            return isinstance(own := schemas.get(parameter), dict) and own.get("type") == "string"
+    return False
 
 
 def _result(block: str) -> Message:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sae_lens_transcoders.data.conversation import Message, read_call, read_calls
+from sae_lens_transcoders.data.conversation import Message, merged_calls, read_call, read_calls
 from sae_lens_transcoders.data.literals import as_text, decoded
 
 _SPELLINGS = {
@@ -15,6 +15,7 @@ _SPELLINGS = {
     "tool": "function ipython observation function_response tool_response",
 }
 _ROLES = {name: role for role, names in _SPELLINGS.items() for name in (role, *names.split())}
+_ID_KEYS = ("tool_call_id", "toolcallid", "call_id", "id")
 _TEXT_BLOCKS = (None, "text", "input_text", "output_text", "refusal")
 
 
@@ -47,15 +48,15 @@ def _messages(turn: Any) -> Iterator[Message]:
         return
     calls = [] if role == "user" else calls
     if role == "tool":
-        yield turn | _result(content, turn.get("tool_call_id", turn.get("id")))
+        yield turn | _result(content, next(filter(None, map(turn.get, _ID_KEYS)), None))
     else:
         message = {"role": role, "content": ""} | ({"tool_calls": calls} if calls else {})
         yield from _with_content(turn | message, "" if content is None else content)
 
 
 def _take_calls(fields: dict[str, Any]) -> list[dict[str, Any]]:
-    keys = [key for key in fields if re.fullmatch(r"(tool|function)_?calls?", key)]
-    return [call for key in keys for call in read_calls(fields.pop(key))]
+    keys = [key for key in fields if re.fullmatch(r"(tool|function)_?(calls?|uses)", key)]
+    return merged_calls(*(read_calls(fields.pop(key)) for key in keys))
 
 
 def _response_item(item: dict[str, Any]) -> Iterator[Message]:
