@@ -68,7 +68,7 @@ def write_out(path, data):
 
 
 def reading(args):
-    tokenizer = load_tokenizer(args.model)
+    tokenizer = load_tokenizer(args.tokenizer)
     layout = Layout(tokenizer, 128, 8192, True, tokenizer.bos_token_id)
     for name in ("prose-train", "tools-train"):
         source, counts = Source(args.data / f"{name}.jsonl"), []
@@ -100,6 +100,11 @@ def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("data", type=Path, help="a folder of {prose,tools}-{train,heldout}.jsonl")
     flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags.add_argument(
+        "--tokenizer",
+        default="ibm-granite/granite-4.0-350m",
+        help="for reading; its template needs tools",
+    )
     flags.add_argument("--layer", type=int, default=15)
     flags.add_argument("--only", choices=["convert", "read", "measure"])
     args = flags.parse_args()
