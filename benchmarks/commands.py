@@ -78,7 +78,7 @@ def reading(args):
 
 
 def measuring(args, folder):
-    model = load_to_measure(args.model, None, None, "AutoModelForCausalLM", exact=False)
+    model = load_to_measure(args.model, None, None, None, "AutoModelForCausalLM", exact=False)
     path = write_transcoder(folder, model.config.hidden_size, 9216, args.layer, 32)
     transcoder, data = slt.load_transcoder(path, model.device), args.data / "prose-heldout.jsonl"
     for n in (1024, 16_384):
