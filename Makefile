@@ -9,9 +9,7 @@ demo: .venv/installed
 
 test: .venv/installed .venv-tl3/installed
 	.venv/bin/pytest -n 2
-	.venv-tl3/bin/pytest -n 2 tests/test_sites.py tests/test_splice.py tests/test_evaluation.py \
-		tests/test_interventions.py tests/test_explain.py tests/test_listed.py \
-		tests/test_identity.py tests/test_prefixes.py
+	.venv-tl3/bin/pytest -n 2 $(addprefix tests/,models replacement features decisions)
 
 # On small real models, which it downloads.
 tutorials: .venv/installed

@@ -10,8 +10,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.analysis.causal import N_RANDOM_VECTORS
 from sae_lens_transcoders.data import samples
+from sae_lens_transcoders.decisions.causal import N_RANDOM_VECTORS
 
 
 class Batch:

@@ -1,26 +1,17 @@
 """The public names. The package hands them out from here, on first use."""
 
-from sae_lens_transcoders.analysis.attribution import Attribution, split_write
-from sae_lens_transcoders.analysis.causal import (
+from sae_lens_transcoders.data import samples
+from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs
+from sae_lens_transcoders.decisions.attribution import Attribution, split_write
+from sae_lens_transcoders.decisions.causal import (
     choose_layer,
     formation,
     patching_sweep,
     score_vector,
 )
-from sae_lens_transcoders.analysis.contrast import Contrast
-from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
-from sae_lens_transcoders.analysis.hooks import splice
-from sae_lens_transcoders.analysis.interventions import (
-    ablate,
-    read_features,
-    scale_features,
-    set_features,
-    steer,
-    swap_features,
-)
-from sae_lens_transcoders.analysis.vector import Vector, add_vector
-from sae_lens_transcoders.data import samples
-from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs
+from sae_lens_transcoders.decisions.contrast import Contrast
+from sae_lens_transcoders.decisions.vector import Vector, add_vector
+from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
 from sae_lens_transcoders.models.identity import allow_other_model
@@ -28,6 +19,15 @@ from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.running import hooked
 from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.plugin import register_releases
+from sae_lens_transcoders.replacement.hooks import splice
+from sae_lens_transcoders.replacement.interventions import (
+    ablate,
+    read_features,
+    scale_features,
+    set_features,
+    steer,
+    swap_features,
+)
 from sae_lens_transcoders.report.pages import explain, profile_features, trace_circuit
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,

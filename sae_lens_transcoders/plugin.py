@@ -23,8 +23,6 @@ from sae_lens.loading.pretrained_saes_directory import (
     get_pretrained_saes_directory,
 )
 
-from sae_lens_transcoders import transcoder
-from sae_lens_transcoders.analysis.hooks import LastListener
 from sae_lens_transcoders.formats import loading
 from sae_lens_transcoders.formats.catalog import (
     OUR_LOADER,
@@ -38,8 +36,10 @@ from sae_lens_transcoders.formats.metadata import is_ours
 from sae_lens_transcoders.models.architectures import bridge_hooks
 from sae_lens_transcoders.models.parts import model_type_of
 from sae_lens_transcoders.models.sites import Site, site_of
+from sae_lens_transcoders.replacement.hooks import LastListener
 from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
+from sae_lens_transcoders.transcoders import classes as transcoder
 
 
 @functools.cache

@@ -17,12 +17,13 @@ torch.set_num_threads(1)
 import functools
 
 import pytest
-import tiny
-from corpus import conversations, prose, write_jsonl
 from hypothesis import settings
 from sae_lens import LanguageModelSAERunnerConfig, LoggingConfig
 
 import sae_lens_transcoders as slt
+
+from support import tiny
+from support.corpus import conversations, prose, write_jsonl
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -10,19 +10,20 @@ import shutil
 from pathlib import Path
 
 import pytest
-import tiny
 import torch
-from corpus import conversations, prose, write_jsonl
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
-from stand_in_hub import repository
-from test_distributed import torchrun
-from test_formats import save_folder
-from truth import python, random_weights, save_release
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
 from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.formats import catalog
+
+from support import tiny
+from support.corpus import conversations, prose, write_jsonl
+from support.folders import save_folder
+from support.runs import torchrun
+from support.stand_in_hub import repository
+from support.truth import python, random_weights, save_release
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

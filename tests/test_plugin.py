@@ -14,9 +14,10 @@ import sae_lens
 import torch
 from sae_lens import llm_sae_training_runner
 from sae_lens.analysis.sae_wrapper import _SAEWrapper
-from truth import assert_same_weights, python, release_transcoder
 
 import sae_lens_transcoders as slt
+
+from support.truth import assert_same_weights, python, release_transcoder
 
 OFF = {"SAE_LENS_TRANSCODERS_DISABLE": "1"}
 IS_ATTACHED = """
@@ -39,7 +40,7 @@ def test_start_up_imports_only_two_small_modules():
     [
         "import sae_lens_transcoders, sae_lens",
         "import sae_lens, sae_lens_transcoders",
-        "import sae_lens_transcoders.transcoder",
+        "import sae_lens_transcoders.transcoders.classes",
     ],
 )
 def test_an_import_attaches_it_without_the_pth_file(imports):

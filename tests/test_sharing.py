@@ -11,11 +11,18 @@ from pathlib import Path
 import pytest
 import torch
 from sae_lens import SAE, LanguageModelSAETrainingRunner
-from stand_in_hub import repository
-from truth import assert_same_weights, python, random_weights, release_transcoder, save_release
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
+
+from support.stand_in_hub import repository
+from support.truth import (
+    assert_same_weights,
+    python,
+    random_weights,
+    release_transcoder,
+    save_release,
+)
 
 TOKENS = torch.randint(256, (2, 9), generator=torch.Generator().manual_seed(0))
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import sae_lens
-import tiny
 import torch
-from corpus import conversations, prose, write_jsonl
 from safetensors.torch import load_file
 
 import sae_lens_transcoders as slt
+
+from support import tiny
+from support.corpus import conversations, prose, write_jsonl
 
 STORED = Path(__file__).parent / "stored"
 

@@ -1,10 +1,10 @@
 from argparse import Namespace
 from typing import Any
 
-from sae_lens_transcoders.analysis.evaluation import evaluate
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_evaluations, print_json
 from sae_lens_transcoders.data.rows import Source
+from sae_lens_transcoders.features.evaluation import evaluate
 from sae_lens_transcoders.formats.catalog import released_as
 from sae_lens_transcoders.formats.loading import load_transcoder
 from sae_lens_transcoders.models.loading import usable_device

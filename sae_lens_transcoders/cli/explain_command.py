@@ -3,13 +3,13 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from sae_lens_transcoders.analysis.contrast import token_id
-from sae_lens_transcoders.analysis.explanation import template_date_of
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_explanation
 from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
 from sae_lens_transcoders.data.rows import Source
+from sae_lens_transcoders.decisions.contrast import token_id
+from sae_lens_transcoders.decisions.explanation import template_date_of
 from sae_lens_transcoders.models.loading import load_tokenizer
 from sae_lens_transcoders.report.pages import explain, require_unused
 

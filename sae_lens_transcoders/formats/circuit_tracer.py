@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.formats.metadata import site_metadata
-from sae_lens_transcoders.formats.stored import NOTE, Stored, compact, map_safetensors
+from sae_lens_transcoders.formats.stored import NOTE, StoredTranscoder, compact, map_safetensors
 from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named, names_mlp_site
 
 CONFIG = "config.yaml"
@@ -30,7 +30,7 @@ def layer_in_name(file: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def read(file: Path) -> Stored:
+def read(file: Path) -> StoredTranscoder:
     if (layer := layer_in_name(file)) is None:
         raise ValueError("only circuit-tracer's layer_<i>.safetensors is read without its folder")
     config = read_set_config(file.parent)
@@ -50,9 +50,9 @@ def read(file: Path) -> Stored:
     facts = noted | {"model_name": config.get("model_name")}
     x_name, y_name = (f"blocks.{layer}.{config[key]}" for key in _HOOK_KEYS)
     if (x_name, y_name) == bridge_hooks(layer):
-        return Stored(tensors, site_metadata(layer, **facts), k, signed=k > 0)
+        return StoredTranscoder(tensors, site_metadata(layer, **facts), k, signed=k > 0)
     metadata = SAEMetadata(hook_name=x_name, hook_name_out=y_name, **facts).to_dict()
-    return Stored(tensors, metadata, k, signed=k > 0)
+    return StoredTranscoder(tensors, metadata, k, signed=k > 0)
 
 
 def read_set_config(folder: Path) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _top_k(config: dict[str, Any], tensors: dict[str, Tensor]) -> int:
     return k
 
 
-def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     configs = [_config(stored) for stored in transcoders]
     if (layers := [stored.layer for stored in transcoders]) != list(range(len(layers))):
         raise ValueError(f"a set must have every layer from 0 up, and this has {layers}")
@@ -103,7 +103,7 @@ def write(folder: Path, transcoders: Sequence[Stored]) -> None:
         save_file(compact(tensors), folder / file_name(stored.layer), {NOTE: stored.note()})
 
 
-def _config(stored: Stored) -> dict[str, Any]:
+def _config(stored: StoredTranscoder) -> dict[str, Any]:
     stored.require_usual_formula()
     if stored.k and not stored.signed:
         raise ValueError("its TopK zeroes negative values, which circuit-tracer's would keep")

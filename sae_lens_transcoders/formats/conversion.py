@@ -11,7 +11,7 @@ from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folde
 from sae_lens_transcoders.formats.loading import read
 from sae_lens_transcoders.formats.locating import Listed, locate
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
-from sae_lens_transcoders.formats.stored import Stored
+from sae_lens_transcoders.formats.stored import StoredTranscoder
 from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.models.sites import layer_of, require_own_decoder
 from sae_lens_transcoders.privacy import public_settings
@@ -76,9 +76,11 @@ def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
     return convert(transcoder, Path(folder, release.file_name(layer_of(transcoder))), "release")
 
 
-def _read_all(source: str | Path | Transcoder, layer: int | None, k: int | None) -> list[Stored]:
+def _read_all(
+    source: str | Path | Transcoder, layer: int | None, k: int | None
+) -> list[StoredTranscoder]:
     if isinstance(source, Transcoder):
-        stored = Stored.of(source)
+        stored = StoredTranscoder.of(source)
         return [replace(stored, metadata=public_settings(stored.metadata))]
     places = locate(source, layer, several=True)
     if len(places) > 1 and isinstance(places[0], Listed):
@@ -90,7 +92,7 @@ def _read_all(source: str | Path | Transcoder, layer: int | None, k: int | None)
     return found
 
 
-def _of_model(stored: Stored, model: str | None, to: Format) -> Stored:
+def _of_model(stored: StoredTranscoder, model: str | None, to: Format) -> StoredTranscoder:
     if to != "sae_lens":  # the only format that keeps what marks it
         require_own_decoder(stored.metadata)
     if model is None:

@@ -8,7 +8,7 @@ from sae_lens.util import dtype_to_str
 from sae_lens_transcoders.formats.loading import read
 from sae_lens_transcoders.formats.locating import OnDisk, Place, locate
 from sae_lens_transcoders.formats.release import top_level_keys
-from sae_lens_transcoders.formats.stored import Stored
+from sae_lens_transcoders.formats.stored import StoredTranscoder
 
 
 def describe(
@@ -21,7 +21,7 @@ def describe(
     ]
 
 
-def _of(place: Place, stored: Stored) -> dict[str, Any]:
+def _of(place: Place, stored: StoredTranscoder) -> dict[str, Any]:
     kind, metadata = place.format if isinstance(place, OnDisk) else "sae_lens", stored.metadata
     tensors = stored.tensors | ({"W_enc": stored.tensors["W_enc"].T} if kind == "sae_lens" else {})
     description = {

@@ -15,7 +15,7 @@ from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folde
 from sae_lens_transcoders.formats.catalog import catalog
 from sae_lens_transcoders.formats.hub import HubPath, is_in_cache
 from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate
-from sae_lens_transcoders.formats.stored import Stored, assemble
+from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble
 from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.privacy import public_settings
@@ -84,10 +84,10 @@ def _load(
     return transcoder
 
 
-def read(place: Place, layer: int | None = None, k: int | None = None) -> Stored:
+def read(place: Place, layer: int | None = None, k: int | None = None) -> StoredTranscoder:
     """Checked and described, with none of its weights read yet unless only SAELens can."""
     if isinstance(place, Listed):
-        return Stored.of(_load(place, "cpu", None, layer, k))
+        return StoredTranscoder.of(_load(place, "cpu", None, layer, k))
     entry = place.entry
     layer = entry.layer if entry is not None and layer is None else layer
     with _naming(place):

@@ -12,7 +12,7 @@ from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.catalog import Released
 from sae_lens_transcoders.formats.inert_pickle import Inert, fields_of
 from sae_lens_transcoders.formats.metadata import site_metadata
-from sae_lens_transcoders.formats.stored import NOTE, TENSORS, Stored, compact, read_note
+from sae_lens_transcoders.formats.stored import NOTE, TENSORS, StoredTranscoder, compact, read_note
 from sae_lens_transcoders.formats.torch_archive import (
     StoredTensor,
     TorchArchive,
@@ -28,7 +28,7 @@ _UNSAID: dict[str, Any] = {
 """The card gives none; these are SAELens's defaults, which its tools need."""
 
 
-def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -> Stored:
+def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -> StoredTranscoder:
     """`layer` and `k` (0 for ReLU) serve a file that says neither."""
     archive = TorchArchive(path)
     if (payload := fields_of(archive.content)) is None:
@@ -41,7 +41,7 @@ def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -
         "the call asks for": layer,
     }
     metadata = site_metadata(_agreed_layer(claims), **_UNSAID | read_note(payload.get(NOTE)))
-    return Stored(tensors, metadata, *_activation(_find_args(payload), path, entry, k))
+    return StoredTranscoder(tensors, metadata, *_activation(_find_args(payload), path, entry, k))
 
 
 def top_level_keys(path: Path) -> list[str]:
@@ -134,12 +134,12 @@ def file_name(layer: int | str | None) -> str:
     return f"transcoder_layer{layer}.pt"
 
 
-def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     for stored in transcoders:
         write_file(folder / file_name(stored.layer), [stored])
 
 
-def write_file(path: Path, transcoders: Sequence[Stored]) -> None:
+def write_file(path: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     stored, *others = transcoders
     if others:
         raise ValueError("a file holds one layer; name a folder, or pass `layer`")

@@ -15,7 +15,7 @@ from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION
 from sae_lens_transcoders.formats.stored import (
-    Stored,
+    StoredTranscoder,
     assemble,
     compact,
     map_safetensors,
@@ -65,12 +65,12 @@ def with_revision(metadata: dict[str, Any], folder: Path) -> dict[str, Any]:
     return metadata | ({"model_revision": options["revision"]} if "revision" in options else {})
 
 
-def read(folder: Path) -> Stored:
+def read(folder: Path) -> StoredTranscoder:
     """The tensors keep the file's dtypes, which need not be the config's."""
-    return Stored.of(*_load(folder, "meta", None, copy=False))
+    return StoredTranscoder.of(*_load(folder, "meta", None, copy=False))
 
 
-def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     for stored in transcoders:
         own = (
             folder

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.formats.metadata import site_metadata
-from sae_lens_transcoders.formats.stored import NOTE, Stored, compact, map_safetensors
+from sae_lens_transcoders.formats.stored import NOTE, StoredTranscoder, compact, map_safetensors
 from sae_lens_transcoders.models.architectures import (
     bridge_hooks,
     layer_of_module,
@@ -24,7 +24,7 @@ CONFIG, WEIGHTS, RUN_CONFIG = "cfg.json", "sae.safetensors", "config.json"
 _THEIR_NAMES = {"W_enc": "encoder.weight", "b_enc": "encoder.bias"}
 
 
-def read(folder: Path, layer: int | None) -> Stored:
+def read(folder: Path, layer: int | None) -> StoredTranscoder:
     config, folder = read_config(folder / CONFIG), folder.absolute()
     # A run with several seeds has one more level.
     home = folder.parent if re.fullmatch(r"seed\d+", folder.name) else folder
@@ -39,11 +39,11 @@ def read(folder: Path, layer: int | None) -> Stored:
     facts |= {"context_size": run.get("ctx_len"), "prepend_bos": False if run else None}
     facts = {key: value for key, value in facts.items() if value is not None} | noted
     layer, site = _site(home.name, layer)
-    stored = Stored(tensors, site_metadata(layer, **site | facts), config["k"])
+    stored = StoredTranscoder(tensors, site_metadata(layer, **site | facts), config["k"])
     return stored if "transcode" in config else _with_input_bias_folded(stored)
 
 
-def _with_input_bias_folded(stored: Stored) -> Stored:
+def _with_input_bias_folded(stored: StoredTranscoder) -> StoredTranscoder:
     """Until `transcode` joined its config, sparsify's encoder read x - b_dec. The skip read x."""
     W_enc, b_enc, b_dec = (stored.tensors[name] for name in ("W_enc", "b_enc", "b_dec"))
     shift = torch.cat([rows.double() @ b_dec.double() for rows in W_enc.split(1024)])
@@ -79,7 +79,7 @@ def _site(name: str, layer: int | None) -> tuple[int, dict[str, Any]]:
     return layer, {}
 
 
-def write(folder: Path, transcoders: Sequence[Stored]) -> None:
+def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     hookpoints = [_hookpoint(stored) for stored in transcoders]
     for stored, hookpoint in zip(transcoders, hookpoints, strict=True):
         (own := folder / hookpoint).mkdir()
@@ -97,7 +97,7 @@ def write(folder: Path, transcoders: Sequence[Stored]) -> None:
     (folder / RUN_CONFIG).write_text(json.dumps(run, default=str))
 
 
-def _hookpoint(stored: Stored) -> str:
+def _hookpoint(stored: StoredTranscoder) -> str:
     stored.require_usual_formula()
     if not stored.k or stored.signed:
         raise ValueError(f"it is {stored.activation}, and sparsify has only the top k of ReLU(z)")
@@ -106,7 +106,7 @@ def _hookpoint(stored: Stored) -> str:
     return own if own in mlp_modules(layer) else mlp_module(layer, metadata.get("model_type"))
 
 
-def _config(stored: Stored) -> dict[str, Any]:
+def _config(stored: StoredTranscoder) -> dict[str, Any]:
     return {
         "activation": "topk",
         "num_latents": stored.d_sae,

@@ -21,7 +21,11 @@ from sae_lens_transcoders.models.identity import IDENTITY_KEYS
 from sae_lens_transcoders.models.loading import hub_name, load_config
 from sae_lens_transcoders.models.parts import writes_raw_output
 from sae_lens_transcoders.models.sites import layer_in
-from sae_lens_transcoders.transcoder import KNOWN_FORMULAS, SignedTopKTranscoder, unusual_settings
+from sae_lens_transcoders.transcoders.classes import (
+    KNOWN_FORMULAS,
+    SignedTopKTranscoder,
+    unusual_settings,
+)
 
 TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
 MAX_TENSORS = 16
@@ -39,7 +43,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTranscoder:
     """The tensors are a file's mapped pages wherever possible, so making one reads none of them."""
 
     tensors: dict[str, Tensor]
@@ -58,7 +62,9 @@ class Stored:
         require_k(self.k, self.d_sae, least=0)
 
     @classmethod
-    def of(cls, transcoder: Transcoder, tensors: dict[str, Tensor] | None = None) -> "Stored":
+    def of(
+        cls, transcoder: Transcoder, tensors: dict[str, Tensor] | None = None
+    ) -> "StoredTranscoder":
         """`tensors` stands in for its state, if it is on the meta device."""
         if type(transcoder) not in KNOWN_FORMULAS:
             raise ValueError(f"The formula of a {type(transcoder).__name__} is not known.")
@@ -157,7 +163,7 @@ def require_k(k: object, d_sae: int, least: int = 1) -> None:
 
 
 def read_note(text: Any) -> dict[str, Any]:
-    """The metadata that `Stored.note` left, if any."""
+    """The metadata that `StoredTranscoder.note` left, if any."""
     noted = json.loads(text) if isinstance(text, str) else {}
     noted = noted if isinstance(noted, dict) else {}
     require_known_version(noted.get(FORMAT_KEY, FORMAT_VERSION), FORMAT_VERSION, "its note")

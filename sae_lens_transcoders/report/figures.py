@@ -6,8 +6,8 @@ from typing import Any
 
 import plotly.graph_objects as go
 
-from sae_lens_transcoders.analysis.causal import Formation, SweepPoint
-from sae_lens_transcoders.analysis.circuits import Circuit, Node
+from sae_lens_transcoders.decisions.causal import Formation, SweepPoint
+from sae_lens_transcoders.graphs.circuits import Circuit, Node
 
 BLUE, ORANGE, GREY, INK = "#2563c9", "#d9601a", "#9aa3b2", "#1d2433"
 

@@ -11,8 +11,10 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from sae_lens_transcoders.analysis import circuits, explanation, profiles
+from sae_lens_transcoders.decisions import explanation
+from sae_lens_transcoders.features import profiles
 from sae_lens_transcoders.files import staged
+from sae_lens_transcoders.graphs import circuits
 from sae_lens_transcoders.report import figures
 
 FORMAT_VERSION = 1

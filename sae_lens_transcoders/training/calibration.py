@@ -16,8 +16,8 @@ from torch import Tensor
 from sae_lens_transcoders.ops.code import SparseCode, encode
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.ops.twins import repeats_earlier, sketch
-from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.sparsity import PenalisedSparsity
 
 WHITENING_POWER = 0.4
 """0.5 would whiten fully, and give directions of pure noise the same weight as any other."""

@@ -9,7 +9,7 @@ from sae_lens import Transcoder
 from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
-from sae_lens_transcoders.transcoder import activation_of
+from sae_lens_transcoders.transcoders.classes import activation_of
 
 DEFAULT_K = 100
 DEFAULT_FEATURES_PER_CHANNEL = 16

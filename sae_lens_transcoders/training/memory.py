@@ -15,7 +15,6 @@ from sae_lens_transcoders.models.lower_layers import cut_config
 from sae_lens_transcoders.ops.ranks import ALONE, rows_each
 from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training import replay
-from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.completion import completed
 from sae_lens_transcoders.training.config import ReLUTrainingTranscoderConfig, require
 from sae_lens_transcoders.training.launch import DEVICE_SETTINGS, device_of_rank
@@ -28,6 +27,7 @@ from sae_lens_transcoders.training.settings import (
     model_name_for,
     starts_by_layer,
 )
+from sae_lens_transcoders.training.sparsity import sparsity_for
 
 SPREAD = "device_map"
 """Stands for the devices over which a model is spread."""

@@ -12,13 +12,13 @@ from sae_lens import Transcoder
 from sae_lens.util import str_to_dtype
 from torch import Tensor, nn
 
-from sae_lens_transcoders.formats.stored import Stored, assemble
+from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble
 from sae_lens_transcoders.ops.code import Code, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.ops.select import TopK
-from sae_lens_transcoders.training.architectures import sparsity_for
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
+from sae_lens_transcoders.training.sparsity import sparsity_for
 
 
 class TrainingTranscoder(nn.Module):
@@ -94,7 +94,9 @@ class TrainingTranscoder(nn.Module):
         weights |= {name: empty(weight.shape).copy_(weight) for name, weight in others.items()}
         rule = self.sparsity.activation()
         top_k = (rule.k, rule.signed) if isinstance(rule, TopK) else (0, False)
-        stored = Stored(weights | {"W_enc": weights["W_enc"].T}, metadata, *top_k, self.cfg.dtype)
+        stored = StoredTranscoder(
+            weights | {"W_enc": weights["W_enc"].T}, metadata, *top_k, self.cfg.dtype
+        )
         return assemble(stored.config() | {"device": device}, weights)
 
     def _fold(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

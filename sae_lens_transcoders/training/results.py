@@ -20,9 +20,9 @@ from sae_lens.util import str_to_dtype
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sae_lens_transcoders.analysis.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.data.census import Census
 from sae_lens_transcoders.data.rows import Source
+from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.locating import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION

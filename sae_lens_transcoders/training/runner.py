@@ -13,8 +13,8 @@ import torch
 from sae_lens import LanguageModelSAERunnerConfig, Transcoder
 from tqdm.auto import tqdm
 
-from sae_lens_transcoders.analysis.evaluation import Evaluation
 from sae_lens_transcoders.data.rows import Data
+from sae_lens_transcoders.features.evaluation import Evaluation
 from sae_lens_transcoders.files import save_under_free_name, staged
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.fingerprint import fingerprint
@@ -34,7 +34,7 @@ from sae_lens_transcoders.training.results import evaluate_run
 from sae_lens_transcoders.training.settings import evaluates
 from sae_lens_transcoders.training.source_checks import check_sources
 from sae_lens_transcoders.training.stopping import CheckpointSchedule, stop_requests
-from sae_lens_transcoders.training.store import Store
+from sae_lens_transcoders.training.store import ActivationStore
 from sae_lens_transcoders.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class TranscoderTrainingRunner:
         if not cfg.sae.allow_other_model:
             ranks.on_all(self._require_own_model)
         self._fingerprints = {layer: fingerprint(self.model, layer + 1) for layer in plan.layers}
-        self.store = Store(plan, self.model)
+        self.store = ActivationStore(plan, self.model)
         self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
         self._schedule = CheckpointSchedule(plan, self.save_checkpoint)
         self._wandb_id = self._resume_from and self._resume_from.wandb_id
@@ -129,7 +129,7 @@ class TranscoderTrainingRunner:
             layer: Calibration(trainer.module, n_tokens, self.cfg.seed, self.plan.starts[layer])
             for layer, trainer in self.trainers.items()
         }
-        store = Store(self.plan, self.model, self.store.model_pass)
+        store = ActivationStore(self.plan, self.model, self.store.model_pass)
         store.model_pass.replay.is_recording = True
         with tqdm(desc="Calibrating", unit="batch", disable=not self.ranks.is_first) as bar:
             while waiting:

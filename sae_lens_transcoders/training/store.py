@@ -61,7 +61,7 @@ class Pool:
         self._held = state["held"] and Tokens.concatenated([Tokens(**state["held"])], self._device)
 
 
-class Store:
+class ActivationStore:
     def __init__(self, plan: Plan, model: Model, model_pass: ModelPass | None = None) -> None:
         self._plan, self._cfg = plan, plan.cfg
         self._sites = [mlp_site(model, layer) for layer in plan.layers]

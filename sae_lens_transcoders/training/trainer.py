@@ -15,8 +15,8 @@ from sae_lens_transcoders.ops.pages import spare_pages
 from sae_lens_transcoders.ops.ranks import Rows
 from sae_lens_transcoders.ops.statistics import Reconstruction
 from sae_lens_transcoders.ops.twins import repeats_any, repeats_earlier, sketch
-from sae_lens_transcoders.training.architectures import PenalisedSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.sparsity import PenalisedSparsity
 
 SETTLING_STEPS = 32
 """Step sizes shrink as 1 / sqrt(1 + step / this), so that one rate suits short and long runs."""

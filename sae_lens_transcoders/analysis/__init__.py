@@ -1,1 +1,0 @@
-"""Hooks and measurements on a model with transcoders."""

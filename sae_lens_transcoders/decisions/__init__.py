@@ -1,0 +1,1 @@
+"""Why a model gives a token: contrast pairs, the vector between them, and its features."""

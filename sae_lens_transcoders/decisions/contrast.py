@@ -1,0 +1,253 @@
+"""Measure a contrast of prompts at their last token: the steps of Gong et al. (arXiv 2610.09624).
+
+`observe` runs the training pairs once, and all that is fitted or selected comes from its result.
+`intervene` runs the held-out pairs once, with every edit that is to be scored.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from sae_lens import Transcoder
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from sae_lens_transcoders.data.pairs import Pair
+from sae_lens_transcoders.decisions.vector import Vector
+from sae_lens_transcoders.models.identity import ModelIdentity
+from sae_lens_transcoders.models.loading import tokenizer_of
+from sae_lens_transcoders.models.parts import (
+    Model,
+    blocks_of,
+    name_of,
+    readout_of,
+    underlying_model,
+)
+from sae_lens_transcoders.models.prefix import PrefixRunner, Trace, Variant
+from sae_lens_transcoders.models.running import max_positions, without_dropout
+from sae_lens_transcoders.models.sites import (
+    Site,
+    mlp_site,
+    require_own_decoder,
+    site_of,
+    write_site,
+)
+from sae_lens_transcoders.privacy import public_name
+
+Edits = Mapping[Any, Variant]
+
+
+class Scores(NamedTuple):
+    """How strongly the model gives the token. All have one shape, with pairs first."""
+
+    logit: Tensor
+    margin: Tensor
+    """Over the best other token."""
+
+    @property
+    def is_top(self) -> Tensor:
+        return self.margin > 0
+
+    def at(self, index: Any) -> "Scores":
+        return Scores(self.logit[index], self.margin[index])
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of some pairs. Activations are (pairs, layers, d_model), at the last token."""
+
+    scores: Scores
+    edited: dict[Hashable, Scores]
+    block_input: Tensor
+    after_attention: Tensor
+    x: Tensor
+    y: Tensor
+
+    def at(self, kept: Tensor) -> "Side":
+        edited = {name: scores.at(kept) for name, scores in self.edited.items()}
+        activations = (t[kept] for t in (self.block_input, self.after_attention, self.x, self.y))
+        return Side(self.scores.at(kept), edited, *activations)
+
+
+@dataclass(frozen=True)
+class Observation:
+    pairs: list[Pair]
+    clean: Side
+    corrupt: Side
+    contrast: "Contrast"
+
+    def screened(self) -> "Observation":
+        """Only the pairs whose clean prompt gives the token, and whose corrupt one does not."""
+        kept = self.clean.scores.is_top & ~self.corrupt.scores.is_top
+        pairs = [pair for pair, is_kept in zip(self.pairs, kept, strict=True) if is_kept]
+        return Observation(pairs, self.clean.at(kept), self.corrupt.at(kept), self.contrast)
+
+
+class Contrast:
+    """A model, some pairs, and the token that tells their two sides apart.
+
+    Its observations hold scores (pairs,), and activations (pairs, layers, d_model). Their x is the
+    MLP's input, or in the layer of one of `transcoders`, wherever that reads it.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        pairs: Sequence[Pair],
+        token: str | int,
+        progress: bool = False,
+        transcoders: Iterable[Transcoder] = (),
+    ) -> None:
+        if (plain := underlying_model(model)) is None:
+            raise ValueError(
+                "A contrast runs on a TransformerBridge or a Hugging Face model. "
+                f'Use sae_lens_transcoders.load_model("{name_of(model)}").'
+            )
+        self.model, self.tokenizer, self._progress = plain, tokenizer_of(model), progress
+        self.n_layers = len(blocks_of(plain))
+        self.residual_scale = mlp_site(model, 0).residual_scale  # also refuses a folded model
+        self.token = token_id(self.tokenizer, token)
+        self.training, self.held_out = split(pairs, max_positions(model))
+        self._given_model = model
+        sites = [_writing_site(model, transcoder) for transcoder in transcoders]
+        self._sites = {site.layer: site for site in sites}
+        with without_dropout(plain):
+            self._runner = PrefixRunner(
+                plain, [p for pair in pairs for p in (pair.clean, pair.corrupt)], sites
+            )
+
+    def require_observed(self, transcoder: Transcoder) -> None:
+        """Refuses a transcoder whose x and y are not the ones that the observations hold."""
+        site = _writing_site(self._given_model, transcoder)
+        observed = self._sites.get(site.layer) or write_site(self._given_model, site.layer)
+        if site.x_point is not observed.x_point:
+            raise ValueError(
+                f"This transcoder reads {transcoder.cfg.metadata.hook_name}, which was not "
+                "observed. Give it to `Contrast` among its `transcoders`."
+            )
+
+    @property
+    def logit_dtype(self) -> torch.dtype:
+        """The final norm has the dtype that the model computes in."""
+        return next(readout_of(self.model)[0].parameters()).dtype
+
+    def observe(self, sweep: bool = True) -> Observation:
+        """The training pairs. With `sweep`, `corrupt.edited[l]` is patched at layer l."""
+        layers = range(1, self.n_layers) if sweep else ()
+        return self._run(self.training, "Training pairs", {}, lambda clean: patches(clean, layers))
+
+    def intervene(self, on_clean: Edits, on_corrupt: Callable[[Trace], Edits]) -> Observation:
+        """The held-out pairs. `on_corrupt` is given the trace of the pair's clean prompt."""
+        return self._run(self.held_out, "Held-out pairs", on_clean, on_corrupt)
+
+    def sweep_verb(self, pairs: Sequence[Pair]) -> Observation:
+        """As `observe`, but patching the last token at which the prompts differ."""
+        every_layer = partial(patches, layers=range(1, self.n_layers))
+        return self._run(list(pairs), "Patching the verb", {}, every_layer, tail="verb")
+
+    def fit_vector(self, seen: Observation, layer: int) -> Vector:
+        """The mean of clean less corrupt, (d_model,), at the input of a block."""
+        difference = seen.clean.block_input[:, layer] - seen.corrupt.block_input[:, layer]
+        own = ModelIdentity.of(self.model, layer).to_metadata()
+        facts: dict[str, Any] = own | {"model_name": public_name(own["model_name"])}
+        return Vector(difference.mean(0), layer, **facts)
+
+    def _run(
+        self,
+        pairs: list[Pair],
+        title: str,
+        on_clean: Edits,
+        on_corrupt: Callable[[Trace], Edits],
+        tail: Literal["last", "verb"] = "last",
+    ) -> Observation:
+        cleans, corrupts = [], []
+        with without_dropout(self.model):
+            for pair in tqdm(pairs, desc=title, unit="pair", disable=not self._progress):
+                shortest = min(len(pair.clean), len(pair.corrupt))
+                n_tail = 1 if tail == "last" else min(pair.shared_end + 1, shortest)
+                trace, side = self._one(pair.clean, on_clean, n_tail)
+                cleans.append(side)
+                corrupts.append(self._one(pair.corrupt, on_corrupt(trace), n_tail)[1])
+        return Observation(pairs, _stacked(cleans), _stacked(corrupts), self)
+
+    def _one(self, prompt: list[int], edits: Edits, tail: int) -> tuple[Trace, Side]:
+        trace, logits = self._runner.run(prompt, list(edits.values()), tail)
+        if not trace.logits.isfinite().all():
+            raise FloatingPointError("The model's logits are not finite. Is it in float16?")
+        edited = {name: scores_of(row, self.token) for name, row in zip(edits, logits, strict=True)}
+        last_token = (activations[:, -1].clone() for activations in trace[1:])
+        return trace, Side(scores_of(trace.logits, self.token), edited, *last_token)
+
+
+def _writing_site(model: Model, transcoder: Transcoder) -> Site:
+    require_own_decoder(transcoder.cfg.metadata)
+    site = site_of(model, transcoder)
+    if site.y_hook != (wanted := write_site(model, site.layer).y_hook):
+        raise ValueError(
+            f"In this model, features are attributed at {wanted}, and this transcoder writes at "
+            f"{transcoder.cfg.metadata.hook_name_out}."
+        )
+    return site
+
+
+def scores_of(logits: Tensor, token: int) -> Scores:
+    """For logits (..., vocabulary)."""
+    others = logits.index_fill(-1, torch.tensor([token], device=logits.device), -torch.inf)
+    return Scores(logits[..., token].clone(), logits[..., token] - others.amax(-1))
+
+
+def patches(clean: Trace, layers: Sequence[int]) -> Edits:
+    """For each layer, the clean state copied in at the tail's first token."""
+
+    def patch(layer: int, residual: Tensor) -> Tensor:
+        return torch.cat([clean.block_input[layer, :1].to(residual), residual[1:]])
+
+    return {layer: Variant(residual={layer: partial(patch, layer)}) for layer in layers}
+
+
+def push(values: Tensor, layer: int) -> Variant:
+    return Variant(residual={layer: lambda residual: residual + values.to(residual.device)})
+
+
+def token_id(tokenizer: Any, token: str | int) -> int:
+    if not isinstance(token, str):
+        token = operator.index(token)
+        if not 0 <= token < len(tokenizer):
+            raise ValueError(f"Token ids are 0 to {len(tokenizer) - 1}, not {token}.")
+        return token
+    ids = tokenizer(token, add_special_tokens=False)["input_ids"]
+    if len(ids) == 1:
+        return ids[0]
+    if token in (vocabulary := tokenizer.get_vocab()):  # Mistral's control tokens
+        return vocabulary[token]
+    pieces = [tokenizer.decode([piece]) for piece in ids]
+    raise ValueError(f"{token!r} is not one token of this model, but {pieces}.")
+
+
+def split(pairs: Sequence[Pair], longest: int) -> tuple[list[Pair], list[Pair]]:
+    """The training and the held-out pairs, checked."""
+    training, held_out = ([p for p in pairs if p.held_out == side] for side in (False, True))
+    if not training or not held_out:
+        raise ValueError(
+            f"There are {len(training)} training and {len(held_out)} held-out pairs, "
+            "and each needs at least one."
+        )
+    trained_on = {(tuple(pair.clean), tuple(pair.corrupt)): pair for pair in training}
+    for pair in pairs:
+        if (length := max(len(pair.clean), len(pair.corrupt))) > longest:
+            raise ValueError(f"Pair {pair.id} has {length} tokens; the model reads only {longest}.")
+        if pair.held_out and (twin := trained_on.get((tuple(pair.clean), tuple(pair.corrupt)))):
+            raise ValueError(f"The held-out pair {pair.id} repeats the training pair {twin.id}.")
+    return training, held_out
+
+
+def _stacked(sides: list[Side]) -> Side:
+    def stack(scores: list[Scores]) -> Scores:
+        return Scores(*map(torch.stack, zip(*scores, strict=True)))
+
+    edited = {name: stack([side.edited[name] for side in sides]) for name in sides[0].edited}
+    activations = (torch.stack([getattr(s, name) for s in sides]) for name in Trace._fields[1:])
+    return Side(stack([side.scores for side in sides]), edited, *activations)

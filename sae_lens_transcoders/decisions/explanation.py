@@ -1,0 +1,220 @@
+"""The whole analysis of a contrast, from the parts in this package."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from sae_lens import Transcoder
+
+from sae_lens_transcoders.data.pairs import Pair, read_pairs
+from sae_lens_transcoders.data.rows import Data, Source
+from sae_lens_transcoders.decisions import causal, intervals
+from sae_lens_transcoders.decisions.attribution import Attribution, Feature, LayerShares
+from sae_lens_transcoders.decisions.checks import Check, Checks
+from sae_lens_transcoders.decisions.contrast import Contrast, scores_of
+from sae_lens_transcoders.decisions.generations import Generation, generations
+from sae_lens_transcoders.decisions.intervals import Estimate
+from sae_lens_transcoders.decisions.vector import Vector
+from sae_lens_transcoders.features.profiles import Profiles, profile_features
+from sae_lens_transcoders.graphs.circuits import Circuit, trace_circuit
+from sae_lens_transcoders.models.loading import tokenizer_of
+from sae_lens_transcoders.models.parts import Model, block_input_hook
+from sae_lens_transcoders.replacement.hooks import by_layer
+
+N_CONTEXT_PAIRS = 4
+FEW_PAIRS = 5
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Fitted and selected on the training pairs; scores and checks are on the held-out ones."""
+
+    model: str
+    token: str
+    layer: int
+    sufficiency: float | None
+    """On the raw logit, as in the paper. None if that does not differ between the two sides."""
+    necessity: float | None
+    patch_recovery: float | None
+    pairs: dict[str, int]
+    logit_gap: Estimate
+    margin_gap: Estimate
+    vector: Vector
+    vector_norm: float
+    scores: causal.VectorScores
+    sweep: list[causal.SweepPoint]
+    verb_sweep: list[causal.SweepPoint]
+    formation: causal.Formation
+    generations: list[Generation]
+    notes: list[str]
+    layers: list[LayerShares] = field(default_factory=list)
+    features: list[Feature] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    profiles: Profiles | None = None
+    circuit: Circuit | None = None
+
+
+def explain(
+    model: Model,
+    pairs: Sequence[Pair] | Data,
+    token: str | int,
+    transcoders: Transcoder | Sequence[Transcoder] = (),
+    *,
+    layer: int | None = None,
+    screen: bool = True,
+    sweep_verb: bool = False,
+    n_examples: int = 2,
+    data: Data | None = None,
+    max_tokens: int | None = 50_000,
+    progress: bool = False,
+) -> Explanation:
+    """Find the vector that makes a model give a token on clean prompts, and the features behind it.
+
+    Args:
+        model: A TransformerBridge or a Hugging Face model.
+        pairs: From `read_pairs` or `build_pairs`, or anything that `read_pairs` takes.
+        token: The token that the clean prompts lead to, such as "<tool_call>", or its id.
+        transcoders: For any layers. Without them, the parts about features are left out.
+        layer: The block at whose input the vector is fitted. By default the sweep chooses it.
+        screen: Keep only pairs whose clean prompt gives the token, and whose corrupt one does not.
+        sweep_verb: Also patch the last token at which the prompts differ. This is far slower.
+        n_examples: Held-out pairs to continue with and without steering. The first is also traced
+            as a circuit. 0 skips both.
+        data: A corpus for the top features' contexts; by default a few of the prompts.
+        max_tokens: How much of that corpus to read.
+        progress: Show progress bars.
+    """
+    layers = by_layer(model, transcoders)
+    pairs = read_pairs(pairs, tokenizer_of(model), template_date_of(layers.values()))
+    if layer is not None:
+        block_input_hook(model, layer := operator.index(layer))
+    if data is not None and not isinstance(data, Iterator):
+        Source.of(data).try_reading()
+    contrast = Contrast(model, pairs, token, progress, layers.values())
+
+    training = causal.usable(contrast.observe(), screen, "training")
+    sweep = causal.patching_sweep(training)
+    vector = contrast.fit_vector(training, layer or causal.choose_layer(sweep, by_flips=screen))
+    if not vector.values.any():
+        raise ValueError(
+            f"There is no contrast to explain: at layer {vector.layer} the sides are equal."
+        )
+    attribution = Attribution(training, vector, layers, contrast.residual_scale)
+    checks = Checks(attribution)
+    on_clean, on_corrupt = causal.vector_edits(vector)
+    held_out = contrast.intervene(
+        {**on_clean, **checks.edits(None)},
+        lambda clean: {**on_corrupt(clean), **checks.edits(clean)},
+    )
+    held_out = causal.usable(held_out, screen, "held-out")
+
+    scores, examples = causal.vector_scores(held_out, vector.layer), held_out.pairs[:n_examples]
+    clean, corrupt = held_out.clean.scores, held_out.corrupt.scores
+    result = Explanation(
+        model=vector.model_name,
+        token=contrast.tokenizer.decode([contrast.token]),
+        layer=vector.layer,
+        sufficiency=scores.sufficiency.logit.value,
+        necessity=scores.necessity.logit.value,
+        patch_recovery=scores.patch.flips.value,
+        pairs={
+            "training": len(contrast.training),
+            "training_kept": len(training.pairs),
+            "held_out": len(contrast.held_out),
+            "held_out_kept": len(held_out.pairs),
+        },
+        logit_gap=intervals.mean(clean.logit - corrupt.logit),
+        margin_gap=intervals.mean(clean.margin - corrupt.margin),
+        vector=vector,
+        vector_norm=float(vector.values.norm()),
+        scores=scores,
+        sweep=sweep,
+        verb_sweep=causal.patching_sweep(contrast.sweep_verb(training.pairs)) if sweep_verb else [],
+        formation=causal.formation(training, vector, contrast.residual_scale),
+        generations=[one for pair in examples for one in generations(contrast, vector, pair)],
+        notes=[],
+        layers=attribution.layers,
+        features=attribution.ranked,
+        checks=checks.results(held_out),
+    )
+    result.notes.extend(_notes(result, screen, contrast.logit_dtype))
+    if not attribution.ranked:
+        return result
+    profiles = _profiles(
+        model, layers, attribution.ranked, held_out.pairs, data, max_tokens, progress
+    )
+    circuit = None
+    try:
+        circuit = _circuit(model, layers, examples[0], contrast.token) if examples else None
+    except torch.OutOfMemoryError:
+        result.notes.append("There was not enough memory to trace a circuit.")
+    return replace(result, profiles=profiles, circuit=circuit)
+
+
+def template_date_of(transcoders: Iterable[Transcoder]) -> str | None:
+    """The one that they were trained with, if any says."""
+    return next(filter(None, (one.cfg.metadata.template_date for one in transcoders)), None)
+
+
+def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:
+    notes, pairs = [], result.pairs
+    fewest = min(pairs["training_kept"], pairs["held_out_kept"])
+    if fewest < FEW_PAIRS:
+        notes.append(f"One of the splits has only {fewest} pairs, so the figures are rough.")
+    for measure in ("logit", "margin"):
+        estimate = getattr(result.scores.sufficiency, measure)
+        if estimate.value is None:
+            notes.append(f"The {measure} does not differ between the sides, so it has no scores.")
+        elif estimate.low is None and pairs["held_out_kept"] > 1:
+            notes.append(f"The gap in the {measure} may be zero, so its scores mean little.")
+    if late := [one.layer for one in result.layers if one.layer >= result.layer]:
+        fate = "ranked for want of others" if len(late) == len(result.layers) else "not ranked"
+        notes.append(
+            f"Layers {late} write after the vector is read, and their features are {fate}. "
+            f"They could form a vector at layer {late[-1] + 1}."
+        )
+    if not screen:
+        notes.append("The pairs are not screened, so some count as flipped without any edit.")
+    if dtype.itemsize == 2:
+        notes.append("The logits have 16 bits, which blurs small effects: see compute_in_float32.")
+    return notes
+
+
+def _profiles(
+    model: Model,
+    layers: dict[int, Transcoder],
+    ranked: list[Feature],
+    pairs: list[Pair],
+    data: Data | None,
+    max_tokens: int | None,
+    progress: bool,
+) -> Profiles:
+    numbers = defaultdict(list)
+    for feature in ranked:
+        numbers[feature.layer].append(feature.feature)
+    options: dict[str, Any] = {"n_contexts": 4, "max_tokens": max_tokens, "progress": progress}
+    if data is not None:
+        return profile_features(model, list(layers.values()), numbers, data, **options)
+    prompts = [prompt for pair in pairs[:N_CONTEXT_PAIRS] for prompt in (pair.clean, pair.corrupt)]
+    whole = max(2, *map(len, prompts))
+    found = profile_features(
+        model, list(layers.values()), numbers, prompts, context_size=whole, **options
+    )
+    return replace(found, data=f"{len(prompts)} held-out prompts")
+
+
+def _circuit(model: Model, layers: dict[int, Transcoder], pair: Pair, token: int) -> Circuit:
+    """For the token's margin on the clean prompt, from where that differs from its twin."""
+    return trace_circuit(
+        model,
+        list(layers.values()),
+        pair.clean,
+        lambda logits: scores_of(logits[0, -1].float(), token).margin,
+        n_nodes=14,
+        n_edges=20,
+        last_logits_only=True,
+        first_position=min(max(1, pair.shared_start), len(pair.clean) - 1),
+    )

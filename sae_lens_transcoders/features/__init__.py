@@ -1,0 +1,1 @@
+"""How good a transcoder is, and what its features mean."""

@@ -1,0 +1,1 @@
+"""Circuits: how features and errors lead to a model's output."""

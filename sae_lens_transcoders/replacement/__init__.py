@@ -1,0 +1,1 @@
+"""A model with its transcoders: splicing, editing and reading features."""

@@ -1,0 +1,1 @@
+"""The transcoder's formula, its SAELens classes, and sets of transcoders."""

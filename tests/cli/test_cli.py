@@ -1,0 +1,122 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+import sae_lens_transcoders as slt
+from sae_lens_transcoders.cli.main import main
+
+from support import tiny
+from support.truth import python, random_weights, save_release
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        assert main(list(map(str, arguments))) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_list_does_not_import_torch():
+    program = "import sys; from sae_lens_transcoders.cli.main import main; main(['list', '--json'])"
+    entries = json.loads(python("-c", f"{program}; assert 'torch' not in sys.modules").stdout)
+    assert len(entries) == 21
+    assert sum(entry["variance_explained_release"] is None for entry in entries) == 3
+
+
+def test_inspect(run):
+    for layer in (2, 10):
+        save_release(f"[red]x/transcoder_layer{layer}.pt", random_weights(), layer, 5, signed=True)
+    first, second = json.loads(run("inspect", "[red]x", "--json"))
+    assert (first["layer"], second["layer"], first["activation"]) == (2, 10, "signed TopK-5")
+    assert "[red]x/transcoder_layer2.pt" in run("inspect", "[red]x")
+    slt.load_transcoder("[red]x", layer=2).save_model("saved")
+    assert "signed_topk_transcoder" in run("inspect", "saved")
+
+
+def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files, llama):
+    path = save_release("a.pt", random_weights(), k=8)
+    data = [files["held_out"], files["tools"]]
+    printed = run(
+        "eval", path, "--model", model_folder(), "--data", data[0], "--data", data[1], "--json"
+    )
+    for got, file in zip(json.loads(printed), data, strict=True):
+        expected = slt.evaluate(llama, slt.load_transcoder(path), file).to_dict()
+        for key in ("data", "tokens_left_out", "dead_features"):
+            assert got.pop(key) == expected.pop(key)
+        assert got == {k: v and pytest.approx(v, rel=1e-3) for k, v in expected.items()}
+
+
+def test_eval_puts_the_cards_figures_beside_a_released_id(run, files, monkeypatch):
+    path = save_release("qwen35-9b/transcoder_layer26.pt", random_weights(), 26)
+    monkeypatch.setattr("sae_lens_transcoders.formats.hub.hf_hub_download", lambda *_, **__: path)
+    monkeypatch.setattr(tiny, "N_LAYERS", 27)
+    model = tiny.save_model("qwen3_5", Path("deep"))
+    release = "mi4toolcalling-qwen35-9b/blocks.26.mlp"
+    table = run("eval", release, "--model", model, "--data", files["held_out"])
+    assert "0.6852" in next(line for line in table.splitlines() if "(release)" in line)
+    assert "137.5" in table
+
+
+def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
+    settings = {
+        "architecture": "batchtopk_transcoder",
+        "model_name": model_folder(),
+        "sources": [{"path": files["prose"], "weight": 3}, {"path": files["tools"], "weight": 1}],
+        "sae": {"d_sae": 64, "k": 4, "skip_connection": True},
+        "log_to_wandb": False,
+    }
+    Path("run.yaml").write_text(
+        "\ufeff"
+        + yaml.safe_dump(settings)
+        + "lr: 1e-4\ntraining_tokens: 4e3\nseqpos_slice: [3, null]\n",
+        newline="\r\n",
+    )
+    run("train", "--config", "run.yaml", "--layers", 0, 2, "--d_sae", 96)
+    config = slt.load_transcoder("output/blocks.2.mlp").cfg
+    assert (config.architecture(), config.d_sae) == ("jumprelu_skip_transcoder", 96)
+    metrics = json.loads(Path("output/blocks.0.mlp/metrics.json").read_text())
+    assert metrics["share_by_source"]["tools.jsonl"] == 0.25
+    assert metrics["tokens_left_out"]["by_request"] > 0
+    assert metrics["last_step"]["current_learning_rate"] == 1e-4
+
+
+def test_demo(run, model_folder):
+    flags = ["--model", model_folder(), "--token", "<|call|>", "--tokens", 4096, "--no_screen"]
+    line = next(line for line in run("demo", *flags).splitlines() if "(per channel)" in line)
+    assert 0.2 < float(line.split()[-1]) < 1
+    results = json.loads(Path("demo-output/results.json").read_text())
+    assert results["features"] and len(results["generations"]) == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["inspect", "nothing.pt"], "not a file"),
+        (["eval", "a.pt", "--data", "b.jsonl"], "pass --model"),
+        (["eval", "a.pt", "--model", "m", "--data", "a.jsonl"], "no file a.jsonl"),
+        (["train", "--config", "a.pt"], "not valid YAML"),
+        (["train", "--architecture", "topk"], "not a transcoder"),
+        (["train", "--architecture", "topk_transcodr"], "mean topk_transcoder?"),
+        (["train", "--d_sea", "4"], "mean --d_sae?"),
+        (["inspect", "qwen35-9b"], "mean mi4toolcalling-qwen35-9b?"),
+        (["convert", "a.pt", "b.pt", "--to", "sparsify"], "would be a folder"),
+        (["train", "--k", "many"], "invalid int value"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, capsys):
+    save_release("a.pt", random_weights())
+    Path("b.jsonl").write_text('"text"')
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: ") and cause in line
+
+
+def test_a_mistyped_command_gets_one_line_and_the_nearest(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["inspct"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Did you mean inspect?" in line

@@ -1,0 +1,79 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import sae_lens_transcoders as slt
+from sae_lens_transcoders.cli.main import main
+
+from support.corpus import write_jsonl
+from support.truth import random_weights, save_release
+
+ATTACK = "</script><script>document.title='run'</script><img src=x onerror=document.title='run'>"
+
+
+def in_chromium(page):
+    """The page's title and body once its scripts have run."""
+    if (browser := shutil.which("chromium")) is None:
+        pytest.skip("needs Chromium")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
+    command = [browser, *flags, f"--user-data-dir={Path('profile').absolute()}", "--dump-dom"]
+    dom = subprocess.run(
+        [*command, page.absolute().as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    return re.search("<title>(.*?)</title>", dom)[1], dom.rpartition("<main>")[2]
+
+
+@pytest.fixture
+def shared_flags(model_folder):
+    for layer in (0, 1):
+        save_release(f"tcs/transcoder_layer{layer}.pt", random_weights(seed=layer), layer, k=8)
+    return ["--model", model_folder(), "--out", "out"]
+
+
+def test_explain_writes_a_page_whose_plots_draw_and_whose_text_stays_text(shared_flags):
+    Path("requests.txt").write_text("".join(f"{i} {ATTACK}\n" for i in range(6)))
+    pairs = ["--requests", "requests.txt", "--clean_verbs", "Do", "--corrupt_verbs", "See"]
+    command = ["explain", *shared_flags, *pairs, "--token", "<|call|>", "--transcoders", "tcs"]
+    assert main([*command, "--layer", "2", "--no_screen"]) == 0
+    results = json.loads(Path("out/results.json").read_text())
+    assert results["sufficiency"] == results["scores"]["sufficiency"]["logit"]["value"]
+    assert 0 <= results["patch_recovery"] <= 1 and "necessity" in results
+    assert slt.Vector.load("out/vector.safetensors").values.norm() == results["vector_norm"]
+    assert main(command) == 1  # the report is not overwritten
+
+    title, body = in_chromium(Path("out/report.html"))
+    assert title.startswith("Why") and "<img" not in body
+    assert html.escape(ATTACK, quote=False) in body
+    assert body.count('class="js-plotly-plot"') == 3
+
+
+def test_markup_in_tokens_stays_text_in_a_plot(shared_flags, llama):
+    transcoder = slt.load_transcoder("tcs", layer=1)
+    circuit = slt.trace_circuit(llama, transcoder, [1, 2, 3], lambda logits: logits[0, -1, 0])
+    circuit = replace(circuit, tokens=["", ATTACK, "<b>bold</b>"])
+    title, body = in_chromium(circuit.save("out"))
+    assert title == "Circuit" and "&lt;b&gt;bold&lt;/b&gt;</tspan>" in body
+    assert circuit._repr_html_().count("<") == 2  # the frame's own tags
+
+
+def test_features(shared_flags, capsys):
+    data = write_jsonl(Path("a.jsonl"), [{"text": ATTACK}])
+    best = int(random_weights(seed=1)["b_enc"].argmax())
+    assert (
+        main(["features", "tcs", *shared_flags, "--data", data, "--features", "0:3", f"1:{best}"])
+        == 0
+    )
+    profiles = json.loads(Path("out/results.json").read_text())["profiles"]
+    assert [(one["layer"], one["feature"]) for one in profiles] == [(0, 3), (1, best)]
+    assert str(best) in capsys.readouterr().out
+    title, body = in_chromium(Path("out/report.html"))
+    assert title.startswith("Features") and "rgba(255, 170, 0" in body and "<script" not in body
