@@ -24,7 +24,7 @@ class SparseCode:
 
     def decode(self, W_dec: Tensor) -> Tensor:
         """(tokens, d_out), without the bias."""
-        return _Times.apply(self.values, W_dec, self.pattern)
+        return SparseMatmul.apply(self.values, W_dec, self.pattern)
 
     def scaled(self, per_feature: Tensor) -> Tensor:
         """Each activation times its feature's factor, in any shape."""
@@ -96,12 +96,12 @@ def encode(
         z = F.linear(*operands)
         return DenseCode(z * activation.keeps(z))
     pattern, values = selection
-    values = _Sample.apply(x, W_enc, b_enc, values.to(W_enc.dtype), pattern)
+    values = SampledMatmul.apply(x, W_enc, b_enc, values.to(W_enc.dtype), pattern)
     rectify = isinstance(activation, TopK) and not activation.signed
     return SparseCode(pattern, values.relu() if rectify else values)
 
 
-class _Sample(torch.autograd.Function):
+class SampledMatmul(torch.autograd.Function):
     """The pattern's entries of left right^T + bias, which with a bias are `known` already."""
 
     @staticmethod
@@ -122,15 +122,15 @@ class _Sample(torch.autograd.Function):
         (left, right), pattern = ctx.saved_tensors, ctx.pattern
         needs_left, needs_right, needs_bias = ctx.needs_input_grad[:3]
         return (
-            _Times.apply(grad, right, pattern) if needs_left else None,
-            _transposed_times(grad, left, pattern) if needs_right else None,
+            SparseMatmul.apply(grad, right, pattern) if needs_left else None,
+            _transposed_matmul(grad, left, pattern) if needs_right else None,
             pattern.column_sums(grad) if needs_bias else None,
             None,
             None,
         )
 
 
-class _Times(torch.autograd.Function):
+class SparseMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:
         ctx.save_for_backward(values, dense)
@@ -142,12 +142,12 @@ class _Times(torch.autograd.Function):
         (values, dense), pattern = ctx.saved_tensors, ctx.pattern
         needs_values, needs_dense = ctx.needs_input_grad[:2]
         return (
-            _Sample.apply(grad, dense, None, None, pattern) if needs_values else None,
-            _transposed_times(values, grad, pattern) if needs_dense else None,
+            SampledMatmul.apply(grad, dense, None, None, pattern) if needs_values else None,
+            _transposed_matmul(values, grad, pattern) if needs_dense else None,
             None,
         )
 
 
-def _transposed_times(values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:
+def _transposed_matmul(values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:
     transposed, order = pattern.transposed
-    return _Times.apply(values[order], dense.contiguous(), transposed)
+    return SparseMatmul.apply(values[order], dense.contiguous(), transposed)

@@ -16,10 +16,10 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Rows:
+class ShardedTensor:
     """One rank's share of a tensor."""
 
-    part: Tensor
+    local: Tensor
     n_rows: int
     """Of the whole."""
 
@@ -42,13 +42,13 @@ class Ranks:
         rank, each = self.rank if rank is None else rank, rows_each(n_rows, self.size)
         return slice(min(rank * each, n_rows), min((rank + 1) * each, n_rows))
 
-    def joined(self, part: Tensor, n_rows: int | None = None) -> Tensor:
+    def all_gather(self, part: Tensor, n_rows: int | None = None) -> Tensor:
         """All ranks' rows, in order. Giving `n_rows` says that each has its `share` of them."""
         if self.size == 1:
             return part
-        lengths = [] if n_rows is not None else self.everyones(len(part))
+        lengths = [] if n_rows is not None else self.all_gather_object(len(part))
         longest = max(lengths) if n_rows is None else rows_each(n_rows, self.size)
-        own = self._travelling(part).new_zeros(longest, *part.shape[1:])
+        own = self._on_exchange_device(part).new_zeros(longest, *part.shape[1:])
         own[: len(part)] = part.detach()
         whole = own.new_empty(self.size, *own.shape)
         self._call(dist.all_gather, list(whole), own, on=own)
@@ -56,22 +56,22 @@ class Ranks:
             return whole.flatten(0, 1)[:n_rows]
         return torch.cat([rows[:n] for rows, n in zip(whole, lengths, strict=True)])
 
-    def summed(self, part: Tensor) -> Tensor:
+    def all_reduce_sum(self, part: Tensor) -> Tensor:
         """All ranks go on to the same loss, so the gradient of the sum is that of each part."""
-        return part if self.size == 1 else _Summed.apply(part, self)
+        return part if self.size == 1 else _AllReduceSum.apply(part, self)
 
-    def reduced(self, part: Tensor, operation: str) -> Tensor:
+    def all_reduce(self, part: Tensor, operation: str) -> Tensor:
         """The elementwise "SUM", "MIN" or "MAX"."""
         if self.size == 1:
             return part
-        total = self._travelling(part.detach()).clone(memory_format=torch.contiguous_format)
+        total = self._on_exchange_device(part.detach()).clone(memory_format=torch.contiguous_format)
         self._call(dist.all_reduce, total, getattr(dist.ReduceOp, operation), on=total)
         return total
 
-    def swapped(self, parcels: Tensor) -> Tensor:
-        """(ranks, ...): parcel r goes to rank r, and the result's parcel r comes from it."""
-        received = torch.empty_like(parcels := parcels.contiguous())
-        self._call(dist.all_to_all_single, received, parcels, on=parcels)
+    def all_to_all(self, chunks: Tensor) -> Tensor:
+        """(ranks, ...): chunk r goes to rank r, and the result's chunk r comes from it."""
+        received = torch.empty_like(chunks := chunks.contiguous())
+        self._call(dist.all_to_all_single, received, chunks, on=chunks)
         return received
 
     def collect(self, part: Tensor, whole: Tensor) -> None:
@@ -86,7 +86,7 @@ class Ranks:
                 self._call(dist.recv, part, rank)
             rows.copy_(part)
 
-    def everyones(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Each rank's plain Python value."""
         values = [value] * self.size
         if self.size > 1:
@@ -103,7 +103,7 @@ class Ranks:
             result = function()
         except Exception as own:
             error = own
-        if common := next(filter(None, self.everyones(error and _picklable(error))), None):
+        if common := next(filter(None, self.all_gather_object(error and _picklable(error))), None):
             # All must raise the same kind, or they would handle it in different ways.
             self._common_error = common
             raise common from error
@@ -112,13 +112,13 @@ class Ranks:
     def from_first(self, function: Callable[[], T]) -> T:
         """What `function` returns on the first rank. If it raises there, all raise."""
         result: Any = self.on_all(function if self.is_first else lambda: None)
-        return self.everyones(result)[0]
+        return self.all_gather_object(result)[0]
 
     def all_raised(self, error: Exception) -> bool:
         """Whether every rank is handling this error, so that they can still exchange."""
         return self.size == 1 or self._common_error in (error, error.__cause__ or error)
 
-    def _travelling(self, tensor: Tensor) -> Tensor:
+    def _on_exchange_device(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_cpu else tensor.to(self._device)
 
     def _call(self, collective: Callable[..., Any], *args: Any, on: Tensor | None = None) -> None:
@@ -148,10 +148,10 @@ def _picklable(error: Exception) -> Exception:
     return common
 
 
-class _Summed(torch.autograd.Function):
+class _AllReduceSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, ranks: Ranks) -> Tensor:
-        return ranks.reduced(part, "SUM")
+        return ranks.all_reduce(part, "SUM")
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

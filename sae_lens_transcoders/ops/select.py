@@ -75,23 +75,23 @@ class TopK:
             rows = torch.arange(columns.numel(), device=x.device) // k
             return Selection(Pattern(rows, columns.flatten(), shape), values.flatten())
         values, order = values.sort(descending=True)
-        is_kept = torch.arange(k, device=x.device) < self._places_won(values)[:, None]
+        is_kept = torch.arange(k, device=x.device) < self._n_in_global_top_k(values)[:, None]
         rows, places = is_kept.nonzero(as_tuple=True)
         pattern = Pattern(rows, columns[rows, order[rows, places]], shape)
         return Selection(pattern, values[rows, places])
 
-    def _places_won(self, candidates: Tensor) -> Tensor:
+    def _n_in_global_top_k(self, candidates: Tensor) -> Tensor:
         """(tokens,): how many of its candidates (tokens, up to k) are among all ranks' best.
 
         Each rank judges a share of the tokens, so what it receives does not grow with their number.
         """
         (n_tokens, n_candidates), n_ranks = candidates.shape, self.ranks.size
         padding = 0, self.k - n_candidates, 0, rows_each(n_tokens, n_ranks) * n_ranks - n_tokens
-        parcels = F.pad(candidates, padding, value=-torch.inf).view(n_ranks, -1, self.k)
-        field = self.ranks.swapped(parcels).transpose(0, 1).flatten(1)
-        winners = field.topk(self.k, sorted=False).indices // self.k
-        places = winners.new_zeros(len(field), n_ranks).scatter_(1, winners, 1, reduce="add")
-        return self.ranks.swapped(places.T).flatten()[:n_tokens]
+        by_rank = F.pad(candidates, padding, value=-torch.inf).view(n_ranks, -1, self.k)
+        pooled = self.ranks.all_to_all(by_rank).transpose(0, 1).flatten(1)
+        winners = pooled.topk(self.k, sorted=False).indices // self.k
+        counts = winners.new_zeros(len(pooled), n_ranks).scatter_(1, winners, 1, reduce="add")
+        return self.ranks.all_to_all(counts.T).flatten()[:n_tokens]
 
 
 @dataclass(frozen=True)
@@ -129,8 +129,8 @@ class BatchTopK:
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
         wanted = self.k * len(x)
         (pattern, values), counts = self._candidates(x, W_enc, b_enc, wanted)
-        field = self.ranks.joined(values)
-        best = field.topk(min(wanted, len(field)), sorted=False).indices.sort().values
+        pooled = self.ranks.all_gather(values)
+        best = pooled.topk(min(wanted, len(pooled)), sorted=False).indices.sort().values
         best -= sum(counts[: self.ranks.rank])
         kept = best[(best >= 0) & (best < len(values))]
         return Selection(
@@ -146,11 +146,11 @@ class BatchTopK:
         """
         sample = linear(x[:64], W_enc, b_enc)
         n_sampled = 2 * self.k * len(sample)
-        guess = _largest(self.ranks.joined(_largest(sample, n_sampled)), n_sampled).min()
+        guess = _largest(self.ranks.all_gather(_largest(sample, n_sampled)), n_sampled).min()
         for floor in (guess.clamp_min(0), guess.clamp_min(0) / 2, 0.0):
             found = Threshold(floor).select(x, W_enc, b_enc, max_density=1)
             assert found is not None
-            selection, counts = found, self.ranks.everyones(len(found.values))
+            selection, counts = found, self.ranks.all_gather_object(len(found.values))
             if sum(counts) >= wanted:
                 break
         return selection, counts

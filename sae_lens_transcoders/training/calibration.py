@@ -93,7 +93,7 @@ class Calibration:
     def _tell_copies_apart(self, x: Tensor, y: Tensor) -> None:
         """Similar tokens give the same feature, so each repeat is blended with other tokens."""
         module, seeded = self._module, torch.Generator().manual_seed(self._seed + 1)
-        sketches = module.ranks.joined(sketch(module.W_dec, module.b_dec), module.cfg.d_sae)
+        sketches = module.ranks.all_gather(sketch(module.W_dec, module.b_dec), module.cfg.d_sae)
         is_copy = repeats_earlier(sketches)[module.features]
         shape = module.cfg.d_sae, BLENDED_TOKENS
         tokens = torch.randint(len(x), shape, generator=seeded)[module.features].to(x.device)
@@ -166,7 +166,7 @@ def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
         assert isinstance(code, SparseCode)
         least = u.new_full((len(u),), torch.inf)
         least.scatter_reduce_(0, code.pattern.rows, code.values, "amin")
-        module.b_enc.sub_(module.ranks.reduced(least, "MIN").median())
+        module.b_enc.sub_(module.ranks.all_reduce(least, "MIN").median())
         code = encode(u, module.W_enc, module.b_enc, module.sparsity.activation())
     written, wanted = module.decode(code), y - module.linear_part(u)
     # The floor keeps the features alive where the fit finds them of no use yet.
@@ -180,7 +180,7 @@ def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
     y_size = float(module.y_spread) / d**0.5
     u_size = _size(u.norm(dim=1), d)
     encoder_size, decoder_size = (
-        _size(module.ranks.joined(rows.norm(dim=1)), d) for rows in (module.W_enc, module.W_dec)
+        _size(module.ranks.all_gather(rows.norm(dim=1)), d) for rows in (module.W_enc, module.W_dec)
     )
     z_size = encoder_size * u_size * d**0.5
     sizes = {

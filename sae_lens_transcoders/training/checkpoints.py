@@ -26,7 +26,7 @@ from sae_lens_transcoders.files import PARTIAL, require_known_version, staged
 from sae_lens_transcoders.formats.sae_lens_folder import with_revision
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.identity import ModelIdentity
-from sae_lens_transcoders.ops.ranks import Ranks, Rows
+from sae_lens_transcoders.ops.ranks import Ranks, ShardedTensor
 from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.plan import Plan, as_json
 
@@ -88,7 +88,7 @@ def require_one_run(plan: Plan) -> None:
     ours |= {name: str(getattr(plan.cfg, name)).partition(":")[0] for name in DEVICE_SETTINGS}
     ours["model"] = Path(str(plan.model.name)).name, plan.model.revision
     ours["the model's dtype"] = str(plan.loading_options["dtype"])
-    for rank, theirs in enumerate(plan.ranks.everyones(ours)):
+    for rank, theirs in enumerate(plan.ranks.all_gather_object(ours)):
         if changed := [name for name in ours if ours[name] != theirs[name]]:
             raise ValueError(f"All ranks train one run, but rank {rank} differs in {changed[0]}.")
 
@@ -119,19 +119,19 @@ def _require_shared(folder: Path) -> None:
 
 def write_state(folder: Path, state: dict[str, Any], ranks: Ranks) -> None:
     tensors: dict[str, Tensor] = {}
-    sharded: dict[str, Rows] = {}
+    sharded: dict[str, ShardedTensor] = {}
 
-    def set_aside(value: Tensor | Rows) -> dict[str, Any]:
+    def set_aside(value: Tensor | ShardedTensor) -> dict[str, Any]:
         name = str(len(tensors) + len(sharded))
-        if isinstance(value, Rows) and ranks.size > 1:
+        if isinstance(value, ShardedTensor) and ranks.size > 1:
             sharded[name] = value
             return {"__shards__": name, "n_rows": value.n_rows}
-        tensors[name] = (value.part if isinstance(value, Rows) else value).contiguous()
+        tensors[name] = (value.local if isinstance(value, ShardedTensor) else value).contiguous()
         return {"__tensor__": name}
 
     text = json.dumps({"format_version": FORMAT_VERSION, **state}, default=set_aside)
-    for name, rows in sharded.items():
-        ranks.on_all(partial(_shard_files().write_rows, folder / SHARDS, name, rows, ranks))
+    for name, tensor in sharded.items():
+        ranks.on_all(partial(_shard_files().write_sharded, folder / SHARDS, name, tensor, ranks))
     ranks.from_first(lambda: (folder / STATE).write_text(text))
     ranks.from_first(lambda: save_file(tensors, folder / TENSORS))
 
@@ -144,7 +144,7 @@ def read_state(folder: Path, ranks: Ranks) -> dict[str, Any]:
 
     def fetch(node: dict[str, Any]) -> Any:
         if name := node.get("__shards__"):
-            return _shard_files().read_rows(folder / SHARDS, name, node["n_rows"], ranks)
+            return _shard_files().read_sharded(folder / SHARDS, name, node["n_rows"], ranks)
         return tensors[node["__tensor__"]] if "__tensor__" in node else node
 
     return _read_json(folder, fetch)

@@ -46,7 +46,7 @@ class ModelPass:
 
     def __call__(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
         text = hash(tuple((c.is_conversation, c.n_repeated, *c.tokens) for c, _ in contexts))
-        if len(set(self._ranks.everyones(text))) > 1:
+        if len(set(self._ranks.all_gather_object(text))) > 1:
             raise ValueError("All ranks must be given the same rows, which they then share out.")
         return self.replay.result(text, lambda: self._shared_out(contexts))
 
@@ -57,7 +57,7 @@ class ModelPass:
         own = share_of(rows, ranks.rank, ranks.size)
         # A rank with nothing to do still has to know the activations' shape and dtype.
         parts = self._run(own) or [self._run(rows[:1])[0].at(slice(0))]
-        return [Tokens(*map(ranks.joined, Tokens.concatenated(parts, self._store_device)))]
+        return [Tokens(*map(ranks.all_gather, Tokens.concatenated(parts, self._store_device)))]
 
     def _run(self, rows: list[Continuation]) -> list[Tokens]:
         parts = []

@@ -65,7 +65,7 @@ class TrainingTranscoder(nn.Module):
 
     def decode(self, code: Code) -> Tensor:
         """(tokens, d): what all ranks' features write."""
-        return self.ranks.summed(code.decode(self.W_dec))
+        return self.ranks.all_reduce_sum(code.decode(self.W_dec))
 
     def linear_part(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
         if self.W_skip is None:

@@ -14,20 +14,20 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from sae_lens_transcoders.ops.ranks import Ranks, Rows
+from sae_lens_transcoders.ops.ranks import Ranks, ShardedTensor
 
 
-def write_rows(folder: Path, name: str, rows: Rows, ranks: Ranks) -> None:
+def write_sharded(folder: Path, name: str, tensor: ShardedTensor, ranks: Ranks) -> None:
     """One tensor at a time, because the writer builds each rank's whole file in memory."""
     writer = dcp.HuggingFaceStorageWriter(str(folder / name), save_distributed=True)
     try:
-        tensors = {name: _spread(rows.part.cpu(), rows.n_rows, ranks)}
+        tensors = {name: _as_dtensor(tensor.local.cpu(), tensor.n_rows, ranks)}
         dcp.save(tensors, storage_writer=writer, process_group=ranks.host)
     except (dcp.CheckpointException, RuntimeError) as error:
         raise OSError(_cause(error)) from None
 
 
-def read_rows(folder: Path, name: str, n_rows: int, ranks: Ranks) -> Rows:
+def read_sharded(folder: Path, name: str, n_rows: int, ranks: Ranks) -> ShardedTensor:
     """This rank's share, however many ranks wrote the tensor."""
     reader = dcp.HuggingFaceStorageReader(str(folder / name))
     try:
@@ -39,13 +39,13 @@ def read_rows(folder: Path, name: str, n_rows: int, ranks: Ranks) -> Rows:
         own = ranks.share(n_rows)
         part = torch.empty(own.stop - own.start, *stored.size[1:], dtype=stored.properties.dtype)
         with warnings.catch_warnings(action="ignore"):  # that no rank talks to another
-            dcp.load({name: _spread(part, n_rows, ranks)}, storage_reader=reader, no_dist=True)
+            dcp.load({name: _as_dtensor(part, n_rows, ranks)}, storage_reader=reader, no_dist=True)
     except (dcp.CheckpointException, KeyError, OSError, SafetensorError) as error:
         raise ValueError(f"{folder / name} is damaged: {_cause(error)}") from None
-    return Rows(part, n_rows)
+    return ShardedTensor(part, n_rows)
 
 
-def _spread(part: Tensor, n_rows: int, ranks: Ranks) -> Tensor:
+def _as_dtensor(part: Tensor, n_rows: int, ranks: Ranks) -> Tensor:
     if ranks.size == 1:
         return part
     mesh, shape = DeviceMesh.from_group(ranks.host, "cpu"), torch.Size([n_rows, *part.shape[1:]])

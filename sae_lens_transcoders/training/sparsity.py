@@ -63,7 +63,7 @@ class BatchTopKSparsity(Sparsity):
         return BatchTopK(self.k, self._ranks) if self.training else Threshold(self.threshold)
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
-        least = self._ranks.reduced(F.pad(code.values, (0, 1), value=torch.inf).min(), "MIN")
+        least = self._ranks.all_reduce(F.pad(code.values, (0, 1), value=torch.inf).min(), "MIN")
         if least < torch.inf:
             # The threshold drifts fast early on, so the mean looks back over 2% of the steps.
             self.threshold.lerp_(least, max(0.01, 1 / (1 + step / 50)))

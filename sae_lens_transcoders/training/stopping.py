@@ -29,7 +29,7 @@ class CheckpointSchedule:
     def after_step(self, step: int, stop: threading.Event) -> None:
         # Clocks and signals differ between ranks, which must all do the same.
         wishes = torch.tensor([self._wants_rolling(step), stop.is_set()])
-        wants_rolling, wants_stop = self._plan.ranks.reduced(wishes, "MAX")
+        wants_rolling, wants_stop = self._plan.ranks.all_reduce(wishes, "MAX")
         parts, total = self._plan.cfg.n_checkpoints + 1, self._plan.n_steps
         if wants_stop and self._plan.checkpoint_path is None:
             raise InterruptedException("Stopped. There is no checkpoint_path to save to.")

@@ -106,9 +106,9 @@ class ActivationStore:
     ) -> tuple[Tensor, Tensor]:
         ranks, x = self._plan.ranks, x.to(device_of(site.mlp), self._x_dtype).contiguous()
         with self._model_precision():
-            y = ranks.joined(site.mlp(x[None, ranks.share(len(x))])[0], len(x))
+            y = ranks.all_gather(site.mlp(x[None, ranks.share(len(x))])[0], len(x))
         # Ranks on unlike hardware might round differently, and must not differ in their batch.
-        sinks = ranks.reduced(
+        sinks = ranks.all_reduce(
             outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu(), "MAX"
         )
         if not sinks.any():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.pages import spare_pages
-from sae_lens_transcoders.ops.ranks import Rows
+from sae_lens_transcoders.ops.ranks import ShardedTensor
 from sae_lens_transcoders.ops.statistics import Reconstruction
 from sae_lens_transcoders.ops.twins import repeats_any, repeats_earlier, sketch
 from sae_lens_transcoders.training.module import TrainingTranscoder
@@ -78,13 +78,13 @@ class Trainer:
         losses = {"mse_loss": F.mse_loss(prediction, y, reduction="sum") / module.y_spread**2}
         penalty = module.sparsity.penalty(code, module.W_dec, module.y_spread, self.n_steps)
         if penalty is not None:
-            losses["l1_loss"] = module.ranks.summed(penalty)
+            losses["l1_loss"] = module.ranks.all_reduce_sum(penalty)
         loss = torch.stack(list(losses.values())).sum() / len(x)
         loss.backward()
         self._update()
         step, self.n_steps = self.n_steps, self.n_steps + 1  # at once, in case of an error below
         with torch.no_grad():
-            counts = module.ranks.joined(code.firing_counts(), module.cfg.d_sae)
+            counts = module.ranks.all_gather(code.firing_counts(), module.cfg.d_sae)
             l0 = counts.sum() / len(x)
             module.sparsity.observe(code, l0, step)
             self._count(counts, len(x), step)
@@ -125,7 +125,7 @@ class Trainer:
         module, ranks = self.module, self.module.ranks
         all_dead = self.dead_features.nonzero()[: len(u) // 4, 0]
         if not len(all_dead) or not len(
-            active := ranks.joined(code.values[code.values > 0].float())
+            active := ranks.all_gather(code.values[code.values > 0].float())
         ):
             return
         worst = error.norm(dim=1).argsort(descending=True, stable=True)
@@ -134,7 +134,7 @@ class Trainer:
         is_own = (all_dead >= module.features.start) & (all_dead < module.features.stop)
         dead = all_dead[is_own] - module.features.start
         tokens = worst[is_own]
-        usual_norm = ranks.joined(module.W_enc.norm(dim=1)).median()
+        usual_norm = ranks.all_gather(module.W_enc.norm(dim=1)).median()
         rows = F.normalize(u[tokens] - u.mean(0), dim=1) * usual_norm
         n_firings = min(len(u), max(2, len(active) // module.cfg.d_sae))
         strongest, where = (rows @ u.T).topk(n_firings)
@@ -142,8 +142,8 @@ class Trainer:
         acts = strongest + bias[:, None]
         fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
         # One that would still be a copy of another feature waits for the next turn.
-        sketches = ranks.joined(sketch(fit))
-        is_copy = ranks.reduced(repeats_any(sketches, module.W_dec), "MAX")
+        sketches = ranks.all_gather(sketch(fit))
+        is_copy = ranks.all_reduce(repeats_any(sketches, module.W_dec), "MAX")
         is_new = ~(is_copy | repeats_earlier(sketches))
         all_dead, dead, new = all_dead[is_new], dead[is_new[is_own]], is_new[is_own]
         module.W_enc[dead], module.b_enc[dead] = rows[new], bias[new]
@@ -152,7 +152,9 @@ class Trainer:
             state = self.optimizer.state[weight]
             state["exp_avg"][dead] = 0
             # Not zero, with which Adam's first steps would be many times the usual size.
-            state["exp_avg_sq"][dead] = ranks.summed(state["exp_avg_sq"].sum(0)) / module.cfg.d_sae
+            state["exp_avg_sq"][dead] = (
+                ranks.all_reduce_sum(state["exp_avg_sq"].sum(0)) / module.cfg.d_sae
+            )
         self._idle_steps[all_dead] = 0
         self.n_revived += len(all_dead)
 
@@ -197,7 +199,7 @@ class Trainer:
         weights: dict[str, Any] = self.module.state_dict()
         adam = {name: dict(self.optimizer.state[w]) for name, w in self.module.named_parameters()}
         for holder, key in self._sharded_places(weights, adam):
-            holder[key] = Rows(holder[key], self.module.cfg.d_sae)
+            holder[key] = ShardedTensor(holder[key], self.module.cfg.d_sae)
         return {
             "weights": weights,
             "step_sizes": self.module.step_sizes,
@@ -212,7 +214,9 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for holder, key in self._sharded_places(state["weights"], state["adam"]):
             stored = holder[key]
-            holder[key] = stored.part if isinstance(stored, Rows) else stored[self.module.features]
+            holder[key] = (
+                stored.local if isinstance(stored, ShardedTensor) else stored[self.module.features]
+            )
         self.module.load_state_dict(state["weights"])
         self.module.step_sizes = state["step_sizes"]
         for name, weight in self.module.named_parameters():
