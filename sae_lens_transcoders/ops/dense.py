@@ -24,7 +24,9 @@ def linear(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:
 
 
 def uses_onednn() -> bool:
-    return _HAS_BOTH and bool(torch.backends.mkldnn.enabled)
+    # The operator is private, so a later torch may lack it.
+    is_enabled = _HAS_BOTH and bool(torch.backends.mkldnn.enabled)
+    return is_enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def _suits_onednn(W: Tensor, *others: Tensor) -> bool:

@@ -63,6 +63,9 @@ class Pattern:
         pattern, order = self.transposed
         if kernels := _kernels_for(right.device.type):
             found = kernels.sample(pattern.columns, pattern.rows, left, right)
+        elif not hasattr(torch.ops.aten, "_embedding_bag_per_sample_weights_backward"):
+            # That operator is private, so a later torch may lack it.
+            found = _row_dot_products(pattern.columns, pattern.rows, left, right)
         elif right.is_cuda and right.dtype == torch.bfloat16:  # which torch's own kernel lacks
             return self.sample(left, right.float()).bfloat16()
         else:
@@ -81,6 +84,17 @@ def _weighted_sums(row_starts: Tensor, columns: Tensor, values: Tensor, dense: T
     return F.embedding_bag(
         columns, dense, row_starts, mode="sum", per_sample_weights=values, include_last_offset=True
     )
+
+
+@torch.no_grad()
+def _row_dot_products(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`left[rows[i]] @ right[columns[i]]` for each i, gathering one block of rows at a time."""
+    dtype, out = torch.promote_types(right.dtype, torch.float32), right.new_empty(len(rows))
+    block = max(1, _BLOCK_BYTES // (right.shape[1] * dtype.itemsize))
+    for first in range(0, len(rows), block):
+        entries = slice(first, first + block)
+        out[entries] = (left[rows[entries]].to(dtype) * right[columns[entries]].to(dtype)).sum(1)
+    return out
 
 
 @cache

@@ -4,9 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 from sae_lens_transcoders.models.precision import use_fast_products
-from sae_lens_transcoders.ops import pages, select, sparse
+from sae_lens_transcoders.ops import dense, pages, select, sparse
 from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
@@ -220,3 +221,68 @@ def test_pages_are_used_again_only_once_no_tensor_has_them():
     del kept
     assert pages.empty_rows(6, like).data_ptr() != address
     assert pages.empty_rows(5, like).data_ptr() == address
+
+
+@pytest.fixture
+def remove_operator(monkeypatch):
+    """torch caches an operator on its namespace, and looks it up again if that is deleted."""
+
+    def remove(namespace, name):
+        look_up = type(namespace).__getattr__
+
+        def look_up_others(self, wanted):
+            if self is namespace and wanted == name:
+                raise AttributeError(name)
+            return look_up(self, wanted)
+
+        monkeypatch.delitem(vars(namespace), name, raising=False)
+        monkeypatch.setattr(type(namespace), "__getattr__", look_up_others)
+        assert not hasattr(namespace, name)
+
+    return remove
+
+
+@pytest.fixture
+def no_private_sddmm(remove_operator, monkeypatch):
+    remove_operator(torch.ops.aten, "_embedding_bag_per_sample_weights_backward")
+    monkeypatch.setattr(sparse, "_kernels_for", lambda _: None)
+    monkeypatch.setattr(sparse, "_BLOCK_BYTES", 4096)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sparse_products_without_torchs_private_operator(device, no_private_sddmm, monkeypatch):
+    for name in RULES:
+        test_values_and_gradients_equal_the_dense_twin(name, device, monkeypatch)
+    for dtype in (torch.bfloat16, torch.float16, torch.float64):
+        test_other_precisions_give_close_values_and_gradients(dtype, device)
+    test_a_code_with_no_active_feature(device)
+    test_second_derivatives_equal_the_dense_twin("topk")
+
+
+def test_the_public_sddmm_holds_one_block_at_a_time(no_private_sddmm):
+    sizes = []
+
+    class RecordSizes(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                sizes.append(result.nbytes)
+            return result
+
+    left, right = (torch.randn(n, 64, requires_grad=True) for n in (50, 300))
+    places = (torch.rand(50, 300) < 0.02).nonzero(as_tuple=True)
+    with RecordSizes():
+        got = sparse.Pattern(*places, (50, 300)).sample(left, right)
+    torch.testing.assert_close(got, (left @ right.T)[places])
+    assert max(sizes) <= sparse._BLOCK_BYTES
+    assert not got.requires_grad  # a graph would keep every block alive
+
+
+def test_dense_products_without_torchs_private_operator(remove_operator, monkeypatch):
+    remove_operator(torch.ops.mkldnn, "_linear_pointwise")
+    monkeypatch.setattr(dense, "_HAS_BOTH", True)
+    monkeypatch.setattr(dense, "_MIN_WEIGHTS", 1)
+    for transposed in (False, True):
+        test_the_cpus_dense_product_equals_float64((33,), transposed)
+    for name in RULES:
+        test_values_and_gradients_equal_the_dense_twin(name, "cpu", monkeypatch)
