@@ -20,10 +20,10 @@ _BLOCK = 2048
 @torch.no_grad()
 def has_twin(rows: Tensor) -> Tensor:
     """(rows,): whether its cosine with another row is above `TWIN_COSINE`."""
-    found = torch.maximum(*_nearest_cosines(sketch(rows))) > _SKETCH_COSINE
+    found = _nearest_cosines(sketch(rows)) > _SKETCH_COSINE
     if found.any():
         suspects = F.normalize(rows[found].float(), dim=1)
-        found[found.clone()] = torch.maximum(*_nearest_cosines(suspects)) > TWIN_COSINE
+        found[found.clone()] = _nearest_cosines(suspects) > TWIN_COSINE
     return found
 
 
@@ -38,25 +38,25 @@ def sketch(rows: Tensor, origin: Tensor | float = 0.0) -> Tensor:
 
 def repeats_earlier(sketches: Tensor) -> Tensor:
     """(rows,): whether an earlier row is its twin, or nearly so."""
-    return _nearest_cosines(sketches)[0] > _SKETCH_COSINE
+    return _nearest_cosines(sketches, earlier_only=True) > _SKETCH_COSINE
 
 
 def repeats_any(sketches: Tensor, rows: Tensor) -> Tensor:
     """(sketches,): whether one of the rows is its twin, or nearly so."""
-    nearest = [linear(sketches, sketch(block)).amax(1) for block in rows.split(_BLOCK)]
+    nearest = [linear(sketches, block).amax(1) for block in sketch(rows).split(_BLOCK)]
     return torch.stack(nearest).amax(0) > _SKETCH_COSINE
 
 
-def _nearest_cosines(units: Tensor) -> tuple[Tensor, Tensor]:
-    """For each unit row, its largest cosine with an earlier row, and with a later one; or 0."""
+def _nearest_cosines(units: Tensor, earlier_only: bool = False) -> Tensor:
+    """For each unit row, its largest cosine with another row, or 0 if none is positive."""
     if not len(units):
-        return units.new_zeros(0), units.new_zeros(0)
-    earlier, later = (part.split(_BLOCK) for part in units.new_zeros(2, len(units)))
-    blocks = units.split(_BLOCK)
+        return units.new_zeros(0)
+    blocks, nearest = units.split(_BLOCK), units.new_zeros(len(units)).split(_BLOCK)
     for i, block in enumerate(blocks):
         for j in range(i + 1):
             cosines = linear(block, blocks[j])
             cosines = cosines.tril_(-1) if i == j else cosines
-            earlier[i].clamp_(min=cosines.amax(1))
-            later[j].clamp_(min=cosines.amax(0))
-    return torch.cat(earlier), torch.cat(later)
+            nearest[i].clamp_(min=cosines.amax(1))
+            if not earlier_only:
+                nearest[j].clamp_(min=cosines.amax(0))
+    return torch.cat(nearest)
