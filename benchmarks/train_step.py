@@ -18,6 +18,7 @@ from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training.calibration import Calibration
 from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.trainer import Trainer
 
 
@@ -43,9 +44,14 @@ def ours(args):
     while not calibration.has_enough:
         calibration.add(*batch(args))
     calibration.finish(*batch(args))
-    trainer_cfg = trainer_config(args)
-    trainer_cfg.lr = 1e-6  # so that ReLU stays at the L0 being timed
-    return Trainer(module, trainer_cfg).step
+    run = sae_lens.LanguageModelSAERunnerConfig(
+        sae=cfg,
+        training_tokens=10**9,
+        train_batch_size_tokens=args.tokens,
+        lr=1e-6,  # so that ReLU stays at the L0 being timed
+        autocast=args.device != "cpu",
+    )
+    return Trainer(module, RunSettings.from_sae_lens(run)).step
 
 
 def sparsify(args):

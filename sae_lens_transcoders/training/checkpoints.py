@@ -27,59 +27,39 @@ from sae_lens_transcoders.formats.sae_lens_folder import with_revision
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.ops.ranks import Ranks, ShardedTensor
+from sae_lens_transcoders.training.config import CONFIGS
 from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.plan import Plan, as_json
+from sae_lens_transcoders.training.resume_rules import Rule, names_with
+from sae_lens_transcoders.training.settings import RunSettings
 
 FORMAT_VERSION = 3
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
 SHARDS = "shards"
 
-_RUN_SETTINGS = (
-    *("context_size", "prepend_bos", "seqpos_slice", "exclude_special_tokens"),
-    *("use_chat_formatting", "disable_concat_sequences", "sequence_separator_token"),
-    *("use_cached_activations", "n_sequences_in_buffer", "activations_mixing_fraction"),
-    *("train_batch_size_tokens", "seed", "adam_beta1", "adam_beta2"),
-)
-_TRANSCODER_SETTINGS = (
-    *("d_in", "d_sae", "k", "signed", "skip_connection", "init", "outlier_factor"),
-    *("penalty", "target_l0", "template_date"),
-)
-_RUN_RECIPE = (
-    *("training_tokens", "lr", "lr_end", "lr_scheduler_name", "lr_warm_up_steps", "lr_decay_steps"),
-    *("n_restart_cycles", "dead_feature_window", "dataset_path", "cached_activations_path"),
-    *("autocast", "autocast_lm"),
-)
-_TRANSCODER_RECIPE = (
-    *("l1_coefficient", "l1_warm_up_steps", "revive_dead_features", "calibration_tokens"),
-    *("domain_dataset_path", "sources", "eval_dataset_paths", "exclude_prompts_paths"),
-)
-
 
 def identity(plan: Plan) -> dict[str, Any]:
-    """The settings that a resumed run must share with its checkpoint.
-
-    Its `recipe` may change, to extend or rescue a run, or to find data that has moved.
-    """
-    sae = plan.configs[plan.layers[0]]
-    settings = {
-        "architecture": sae.architecture(),
+    """The settings that a resumed run must share with its checkpoint."""
+    return {
+        "architecture": plan.cfg.sae.architecture(),
         "layers": plan.layers,
         "shares": plan.shares,
         "fine_tuned_weights": [_checksum(start) for start in plan.starts.values()],
-        **{name: getattr(plan.cfg, name) for name in _RUN_SETTINGS},
-        **{name: getattr(sae, name, None) for name in _TRANSCODER_SETTINGS},
-    }
-    return as_json(settings)
+    } | _settings_with("must match", plan)
 
 
 def recipe(plan: Plan) -> dict[str, Any]:
-    """The other settings that shape the result. They tell apart the runs of a sweep."""
-    sae = plan.configs[plan.layers[0]].to_dict()
-    return as_json(
-        {name: getattr(plan.cfg, name) for name in _RUN_RECIPE}
-        | {name: sae.get(name) for name in _TRANSCODER_RECIPE}
-        | {"revision": plan.cfg.model_from_pretrained_kwargs.get("revision")}
-    )
+    """The settings that a resume may change, but that tell the runs of a sweep apart."""
+    revision = plan.cfg.model_from_pretrained_kwargs.get("revision")
+    return _settings_with("recipe", plan) | {"revision": revision}
+
+
+def _settings_with(rule: Rule, plan: Plan) -> dict[str, Any]:
+    """Other architectures' settings are None, so that any two runs have the same keys."""
+    sae = plan.configs[plan.layers[0]]
+    names = [name for kind in (type(sae), *CONFIGS) for name in names_with(rule, kind)]
+    run = {name: getattr(plan.cfg, name) for name in names_with(rule, RunSettings)}
+    return as_json(run | {name: getattr(sae, name, None) for name in names})
 
 
 def require_one_run(plan: Plan) -> None:

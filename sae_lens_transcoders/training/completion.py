@@ -1,22 +1,118 @@
-"""Complete a layer's settings from the model, and from the transcoder that it starts as."""
+"""Check a run's settings, and fill in those that come from the model or a fine-tuning start."""
 
+import math
+import re
 from dataclasses import replace
 from typing import Any
 
 import sae_lens
 from sae_lens import Transcoder
+from transformers import PreTrainedConfig
 
+from sae_lens_transcoders.formats.loading import load_transcoder
+from sae_lens_transcoders.models.architectures import layer_named, site_id
+from sae_lens_transcoders.models.loading import (
+    WEIGHT_PROCESSING,
+    hub_name,
+    load_config,
+    working_dtype,
+)
+from sae_lens_transcoders.models.parts import Model, architecture_of, name_of, require_layer
+from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
+from sae_lens_transcoders.training.settings import RunSettings
+from sae_lens_transcoders.training.trainer import LearningRate
 from sae_lens_transcoders.transcoders.classes import activation_of
 
 DEFAULT_K = 100
 DEFAULT_FEATURES_PER_CHANNEL = 16
+_POSITIVE = (
+    *("training_tokens", "store_batch_size_prompts", "n_sequences_in_buffer", "lr"),
+    *("dead_feature_window", "feature_sampling_window", "n_eval_batches"),
+)
+
+
+def check_settings(cfg: RunSettings) -> None:
+    for name in _POSITIVE:
+        require(0 < getattr(cfg, name) < math.inf, f"{name} must be positive")
+    require(cfg.train_batch_size_tokens >= 2, "train_batch_size_tokens must be at least 2")
+    require(cfg.n_checkpoints >= 0, "n_checkpoints must not be negative")
+    require(0 <= cfg.activations_mixing_fraction <= 1, "activations_mixing_fraction must be 0 to 1")
+    require(0 <= cfg.adam_beta1 < 1 and 0 <= cfg.adam_beta2 < 1, "Adam's betas must be 0 to 1")
+    require(
+        all(isinstance(n, int | None) for n in cfg.seqpos_slice), "seqpos_slice takes whole numbers"
+    )
+    require(
+        cfg.checkpoint_path is not None or not (cfg.n_checkpoints or cfg.save_final_checkpoint),
+        "Checkpoints need a checkpoint_path",
+    )
+    require(
+        cfg.use_cached_activations or cfg.cached_activations_path is None,
+        "cached_activations_path is read only with use_cached_activations",
+    )
+    require(
+        not (cfg.logger.log_activations_store_to_wandb or cfg.logger.log_optimizer_state_to_wandb),
+        "A transcoder run logs neither its store nor its optimizer; checkpoints hold both",
+    )
+    LearningRate(cfg)
+
+
+def loading_options(cfg: RunSettings) -> dict[str, Any]:
+    options = dict(cfg.model_from_pretrained_kwargs)
+    for name in WEIGHT_PROCESSING:
+        require(not options.pop(name, False), f"{name} would change the MLP's input or output")
+    return {"dtype": options.pop("torch_dtype", working_dtype(cfg.llm_device))} | options
+
+
+def starts_by_layer(cfg: RunSettings, start: Transcoder | None) -> dict[int, Transcoder | None]:
+    """For each layer, the transcoder to fine-tune, if any."""
+    layers, hook_name = cfg.sae.layers, cfg.hook_name
+    if hook_name is not None:
+        if (layer := layer_named(hook_name)) is None:
+            nearest = site_id(int(n[0]) if (n := re.search(r"\d+", hook_name)) else 8)
+            raise ValueError(f"hook_name must name an MLP, as in {nearest}, not {hook_name}.")
+        require(
+            not layers or layer in layers,
+            f"hook_name is {hook_name}, but layers are {layers}: give one or the other",
+        )
+        layers = layers or [layer]
+    if start is not None:
+        require(not cfg.from_pretrained_path, "Give override_sae or from_pretrained_path, not both")
+        require(isinstance(start, Transcoder), "override_sae must be a sae_lens.Transcoder")
+        require(layers in ([], [layer_of(start)]), f"override_sae is for layer {layer_of(start)}")
+        starts = [start]
+    elif (path := cfg.from_pretrained_path) is not None:
+        starts = [load_transcoder(path, layer=n) for n in layers] or [load_transcoder(path)]
+    else:
+        require(layers, f"Give layers, or a hook_name, which must name an MLP, as in {site_id(8)}")
+        return dict.fromkeys(layers)
+    require(None not in map(layer_of, starts), "The transcoder to fine-tune names no layer")
+    return {layer_of(one): one for one in starts}  # type: ignore[misc]
+
+
+def model_name_for(cfg: RunSettings, model: Model | None, start: Transcoder | None) -> str:
+    if cfg.model_name is not None:
+        return hub_name(str(cfg.model_name))
+    if model is not None:
+        return name_of(model)
+    name = None if start is None else start.cfg.metadata.model_name
+    require(name, "Give a model_name")
+    return hub_name(str(name))
+
+
+def model_config(name: str, layers: list[int], options: dict[str, Any]) -> PreTrainedConfig:
+    """Checked to be of a mapped architecture that has these layers."""
+    config = load_config(name, **options)
+    architecture_of(config)
+    for layer in layers:
+        require_layer(layer, config.get_text_config().num_hidden_layers, name)
+    return config
 
 
 def completed(
-    cfg: Any, d_model: int, start: Transcoder | None, n_ranks: int
+    cfg: RunSettings, d_model: int, start: Transcoder | None, n_ranks: int
 ) -> TrainingTranscoderConfig:
     """`cfg.sae` with the true widths and the defaults filled in."""
     sae = cfg.sae
@@ -24,20 +120,19 @@ def completed(
         sae.d_in in (0, d_model),
         f"d_in is {sae.d_in}, but the model has width {d_model}; leave it out",
     )
-    defaults = {
+    defaults: dict[str, Any] = {
         "k": DEFAULT_K,
         "signed": False,
         "skip_connection": False,
         "revive_dead_features": start is None,
-        "l1_warm_up_steps": cfg.total_training_steps // 20,
+        "l1_warm_up_steps": cfg.n_scheduled_steps // 20,
     }
     d_sae = sae.d_sae or DEFAULT_FEATURES_PER_CHANNEL * d_model
     if start is not None:
         defaults |= _inherited(sae, d_model, start)
         d_sae = start.cfg.d_sae
     unset = {name: value for name, value in defaults.items() if getattr(sae, name, 0) is None}
-    dtype = cfg.dtype if sae.dtype == "float32" else sae.dtype
-    sae = replace(sae, d_in=d_model, d_sae=d_sae, dtype=dtype, **unset)
+    sae = replace(sae, d_in=d_model, d_sae=d_sae, **unset)
     for name in ("k", "target_l0"):
         if (value := getattr(sae, name, None)) is not None:
             require(0 < value <= d_sae, f"{name} must be from 1 to d_sae ({d_sae}), not {value}")
@@ -49,7 +144,7 @@ def completed(
     return sae
 
 
-def _inherited(sae: Any, d_model: int, start: Transcoder) -> dict[str, Any]:
+def _inherited(sae: TrainingTranscoderConfig, d_model: int, start: Transcoder) -> dict[str, Any]:
     activation, metadata = activation_of(start), start.cfg.metadata
     require(
         activation is not None, f"This {type(start).__name__} has a formula that we do not train"

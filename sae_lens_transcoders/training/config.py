@@ -1,15 +1,20 @@
 """The settings of a transcoder run. SAELens's command line makes a flag of each field."""
 
+# simple_parsing sees through `Annotated` only in annotations that are strings.
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from sae_lens import TrainingSAEConfig
 from sae_lens.config import json_dict
+from sae_lens.saes.sae import SAEMetadata
 from simple_parsing import field as flag
 from simple_parsing import list_field
 
 from sae_lens_transcoders.data.chat import DEFAULT_DATE
 from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR
+from sae_lens_transcoders.training.resume_rules import Free, Indirect, MustMatch, Recipe
 
 _ZERO_ON_THE_COMMAND_LINE = {"custom_args": {"default": 0}}
 """Outranks the widths of 512 and 1,024 that SAELens's command line gives every architecture."""
@@ -45,27 +50,32 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
         checkpoint_every_minutes: Keep one recent checkpoint, renewed this often; 0 for none.
     """
 
-    d_in: int = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
-    d_sae: int = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
-    layers: list[int] = list_field()
-    skip_connection: bool | None = None
-    init: Literal["data", "biases", "none"] = "data"
-    calibration_tokens: int = 16_384
-    revive_dead_features: bool | None = None
-    outlier_factor: float = OUTLIER_FACTOR
-    allow_other_model: bool = False
+    d_in: MustMatch[int] = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
+    d_sae: MustMatch[int] = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
+    layers: Indirect[list[int]] = list_field()
+    skip_connection: MustMatch[bool | None] = None
+    init: MustMatch[Literal["data", "biases", "none"]] = "data"
+    calibration_tokens: Recipe[int] = 16_384
+    revive_dead_features: Recipe[bool | None] = None
+    outlier_factor: MustMatch[float] = OUTLIER_FACTOR
+    allow_other_model: Free[bool] = False
 
-    domain_dataset_path: str | None = None
-    domain_fraction: float | None = None
-    sources: list[Any] = flag(default_factory=list, type=json_dict, nargs="*")
-    eval_dataset_paths: list[str] = list_field()
-    exclude_prompts_paths: list[str] = list_field()
-    template_date: str = DEFAULT_DATE
-    checkpoint_every_minutes: float = 15.0
+    domain_dataset_path: Recipe[str | None] = None
+    domain_fraction: Indirect[float | None] = None
+    sources: Recipe[list[Any]] = flag(default_factory=list, type=json_dict, nargs="*")
+    eval_dataset_paths: Recipe[list[str]] = list_field()
+    exclude_prompts_paths: Recipe[list[str]] = list_field()
+    template_date: MustMatch[str] = DEFAULT_DATE
+    checkpoint_every_minutes: Free[float] = 15.0
+
+    # SAELens's own, repeated only to let a resume change them.
+    dtype: Free[str] = "float32"
+    device: Free[str] = "cpu"
+    metadata: Free[SAEMetadata] = field(default_factory=SAEMetadata)
 
     # SAELens's settings for autoencoders, which a transcoder has no use for.
-    apply_b_dec_to_input: bool = False
-    decoder_init_norm: float | None = flag(default=None, cmd=False)
+    apply_b_dec_to_input: MustMatch[bool] = False
+    decoder_init_norm: Free[float | None] = flag(default=None, cmd=False)
 
     def __post_init__(self) -> None:
         require(not self.apply_b_dec_to_input, "apply_b_dec_to_input does not fit a transcoder")
@@ -100,10 +110,10 @@ class ReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
         target_l0: Keep tuning the weight, so that this many features fire on a token.
     """
 
-    penalty: str | None = None
-    l1_coefficient: float | None = None
-    l1_warm_up_steps: int | None = None
-    target_l0: float | None = None
+    penalty: MustMatch[str | None] = None
+    l1_coefficient: Recipe[float | None] = None
+    l1_warm_up_steps: Recipe[int | None] = None
+    target_l0: MustMatch[float | None] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,8 +140,8 @@ class TopKTrainingTranscoderConfig(TrainingTranscoderConfig):
             needs this plugin to load.
     """
 
-    k: int | None = None
-    signed: bool | None = None
+    k: MustMatch[int | None] = None
+    signed: MustMatch[bool | None] = None
 
     @classmethod
     def architecture(cls) -> str:
@@ -146,7 +156,7 @@ class BatchTopKTrainingTranscoderConfig(TrainingTranscoderConfig):
         k: The mean number for a token. By default 100, or that of the transcoder being fine-tuned.
     """
 
-    k: int | None = None
+    k: MustMatch[int | None] = None
 
     @classmethod
     def architecture(cls) -> str:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from sae_lens_transcoders.data.rows import Data, Source
-from sae_lens_transcoders.training.config import require
+from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
+from sae_lens_transcoders.training.settings import RunSettings
 
 GENERAL, DOMAIN = "general", "domain"
 DEFAULT_DOMAIN_FRACTION = 0.01
@@ -13,7 +14,7 @@ _SOURCE_OPTIONS = ("subset", "split", "bad_rows")
 _SOURCE_KEYS = {"path", "weight", "name", *_SOURCE_OPTIONS}
 
 
-def mixture(cfg: Any, general: Data | None) -> tuple[dict[str, Source], dict[str, float]]:
+def mixture(cfg: RunSettings, general: Data | None) -> tuple[dict[str, Source], dict[str, float]]:
     """The sources and their shares, by name. Shares are positive and add up to one."""
     sources: dict[str, Source] = {}
     shares: dict[str, float] = {}
@@ -37,7 +38,7 @@ def mixture(cfg: Any, general: Data | None) -> tuple[dict[str, Source], dict[str
     return {name: sources[name] for name in shares}, shares
 
 
-def _entries(sae: Any) -> list[dict[str, Any]]:
+def _entries(sae: TrainingTranscoderConfig) -> list[dict[str, Any]]:
     entries = list(sae.sources)
     if sae.domain_dataset_path:
         fraction = DEFAULT_DOMAIN_FRACTION if sae.domain_fraction is None else sae.domain_fraction

@@ -1,8 +1,8 @@
 """Find this process's place in a job that `torchrun` started."""
 
 import atexit
-import copy
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.training.config import require
+from sae_lens_transcoders.training.settings import RunSettings
 
 DEVICE_SETTINGS = ("device", "llm_device", "act_store_device")
 _FIRST_RANKS_SETTINGS = ("logger", "checkpoint_path", "n_checkpoints", "save_final_checkpoint")
@@ -24,23 +25,25 @@ def n_ranks() -> int:
     return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
 
-def join_job(cfg: Any) -> tuple[Any, Ranks]:
+def join_job(cfg: RunSettings) -> tuple[RunSettings, Ranks]:
     """The settings with this rank's own devices, and the first rank's logging and checkpoints."""
     if n_ranks() == 1:
         return cfg, ALONE
-    cfg, local_rank = copy.copy(cfg), int(os.environ.get("LOCAL_RANK", 0))
-    for name in DEVICE_SETTINGS:
-        setattr(cfg, name, usable_device(device_of_rank(getattr(cfg, name), local_rank)))
-    cfg.model_from_pretrained_kwargs = _own_placement(cfg.model_from_pretrained_kwargs, local_rank)
-    if on_gpu := torch.device(cfg.device).type == "cuda":
-        torch.cuda.set_device(cfg.device)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    own: dict[str, Any] = {
+        name: usable_device(device_of_rank(getattr(cfg, name), local_rank))
+        for name in DEVICE_SETTINGS
+    }
+    options = _own_placement(cfg.model_from_pretrained_kwargs, local_rank)
+    if on_gpu := torch.device(own["device"]).type == "cuda":
+        torch.cuda.set_device(own["device"])
     if not dist.is_initialized():
         dist.init_process_group("nccl" if on_gpu else "gloo")
         if not on_gpu:
             leave_job_at_exit()
-    ranks = Ranks(dist.new_group(backend="gloo"), cfg.device)
-    vars(cfg).update(ranks.from_first(lambda: {n: getattr(cfg, n) for n in _FIRST_RANKS_SETTINGS}))
-    return cfg, ranks
+    ranks = Ranks(dist.new_group(backend="gloo"), own["device"])
+    shared = ranks.from_first(lambda: {name: getattr(cfg, name) for name in _FIRST_RANKS_SETTINGS})
+    return replace(cfg, model_from_pretrained_kwargs=options, **own, **shared), ranks
 
 
 def leave_job_at_exit() -> None:

@@ -15,18 +15,21 @@ from sae_lens_transcoders.models.lower_layers import cut_config
 from sae_lens_transcoders.ops.ranks import ALONE, rows_each
 from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training import replay
-from sae_lens_transcoders.training.completion import completed
-from sae_lens_transcoders.training.config import ReLUTrainingTranscoderConfig, require
-from sae_lens_transcoders.training.launch import DEVICE_SETTINGS, device_of_rank
-from sae_lens_transcoders.training.model_pass import tokens_per_pass
-from sae_lens_transcoders.training.settings import (
+from sae_lens_transcoders.training.completion import (
     check_settings,
-    evaluates,
+    completed,
     loading_options,
     model_config,
     model_name_for,
     starts_by_layer,
 )
+from sae_lens_transcoders.training.config import (
+    ReLUTrainingTranscoderConfig,
+    require,
+)
+from sae_lens_transcoders.training.launch import DEVICE_SETTINGS, device_of_rank
+from sae_lens_transcoders.training.model_pass import tokens_per_pass
+from sae_lens_transcoders.training.settings import RunnerConfig, RunSettings
 from sae_lens_transcoders.training.sparsity import sparsity_for
 
 SPREAD = "device_map"
@@ -43,7 +46,8 @@ Need = dict[str, dict[str, int]]
 class MemoryEstimate:
     """The parts are alive at the peak, so that they add up to it."""
 
-    def __init__(self, cfg: Any, n_ranks: int) -> None:
+    def __init__(self, runner_cfg: RunnerConfig, n_ranks: int) -> None:
+        cfg = RunSettings.from_sae_lens(runner_cfg)
         check_settings(cfg)
         require(n_ranks >= 1, "There must be at least one rank")
         for name in DEVICE_SETTINGS:  # which need not exist where the run is planned
@@ -63,7 +67,7 @@ class MemoryEstimate:
         self._text = config.get_text_config()
         self._sae = completed(cfg, self._text.hidden_size, first, n_ranks)
         dtype = self._options["dtype"]
-        own_dtype = config.dtype or self._text.dtype or torch.float32
+        own_dtype: Any = config.dtype or self._text.dtype or torch.float32
         self._model_itemsize = (own_dtype if dtype == "auto" else str_to_dtype(dtype)).itemsize
 
     def of_rank(self, rank: int) -> Need:
@@ -73,7 +77,7 @@ class MemoryEstimate:
             name if self._n_ranks == 1 else device_of_rank(name, rank)
             for name in (cfg.device, cfg.llm_device, cfg.act_store_device)
         )
-        is_whole = rank == 0 and evaluates(cfg)
+        is_whole = rank == 0 and cfg.evaluates
         need: Need = defaultdict(dict)
         model_place = SPREAD if self._options.get("device_map") else llm_device
         need[model_place]["model"] = self._model(is_whole)

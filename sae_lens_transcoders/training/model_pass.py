@@ -1,7 +1,7 @@
 """Run the model on contexts, as far as the MLP inputs that training needs."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from sae_lens_transcoders.models.sites import Site
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.ops.statistics import relative_to_context
 from sae_lens_transcoders.training.replay import Replay
+from sae_lens_transcoders.training.settings import RunSettings
 
 
 class Tokens(NamedTuple):
@@ -24,7 +25,7 @@ class Tokens(NamedTuple):
     """(tokens, layers): the residual stream's norm, over the median of its context"""
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Tokens"], device: Any) -> "Tokens":
+    def concatenated(cls, parts: Sequence["Tokens"], device: str) -> "Tokens":
         return cls(
             *(torch.cat([t.to(device) for t in field]) for field in zip(*parts, strict=True))
         )
@@ -36,7 +37,7 @@ class Tokens(NamedTuple):
 class ModelPass:
     """Turns contexts into their MLP inputs. Each rank runs a share, and all get the whole."""
 
-    def __init__(self, model: Model, sites: Sequence[Site], cfg: Any, ranks: Ranks) -> None:
+    def __init__(self, model: Model, sites: Sequence[Site], cfg: RunSettings, ranks: Ranks) -> None:
         self._sites, self._ranks = sites, ranks
         self._prefixes = PrefixCache(model, sites[-1].layer)
         wanted = cfg.store_batch_size_prompts * cfg.context_size

@@ -33,17 +33,17 @@ from sae_lens_transcoders.models.running import max_positions
 from sae_lens_transcoders.models.sites import mlp_site
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.privacy import public_settings
-from sae_lens_transcoders.training.completion import completed
-from sae_lens_transcoders.training.config import require
-from sae_lens_transcoders.training.corpora import GENERAL, mixture
-from sae_lens_transcoders.training.settings import (
+from sae_lens_transcoders.training.completion import (
     check_settings,
+    completed,
     loading_options,
     model_config,
     model_name_for,
-    n_steps_of,
     starts_by_layer,
 )
+from sae_lens_transcoders.training.config import require
+from sae_lens_transcoders.training.corpora import GENERAL, mixture
+from sae_lens_transcoders.training.settings import RunSettings
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Plan:
 
     def __init__(
         self,
-        cfg: Any,
+        cfg: RunSettings,
         dataset: Data | None,
         model: Model | None,
         start: Transcoder | None,
@@ -72,7 +72,7 @@ class Plan:
         for device in {cfg.device, cfg.llm_device, cfg.act_store_device}:
             usable_device(device)
         self.cfg, self.ranks = cfg, ranks
-        self.n_steps = n_steps_of(cfg)
+        self.n_steps = cfg.n_steps
         self.loading_options = loading_options(cfg)
         general = cfg.cached_activations_path if cfg.use_cached_activations else cfg.dataset_path
         self.sources, self.shares = mixture(cfg, (general or None) if dataset is None else dataset)

@@ -31,6 +31,7 @@ from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.privacy import public_names, public_settings
 from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
+from sae_lens_transcoders.training.settings import RunnerConfig
 
 logger = logging.getLogger(__name__)
 METRICS_FILENAME = "metrics.json"
@@ -103,7 +104,11 @@ def _writable_home(path: Path) -> Path:
 
 
 def write_layer(
-    folder: Path, transcoder: Transcoder, firing_rates: Tensor, metrics: dict[str, Any], cfg: Any
+    folder: Path,
+    transcoder: Transcoder,
+    firing_rates: Tensor,
+    metrics: dict[str, Any],
+    cfg: RunnerConfig,
 ) -> None:
     transcoder.save_model(folder)
     save_file({"sparsity": (firing_rates + 1e-10).log10()}, folder / SPARSITY_FILENAME)
@@ -112,7 +117,7 @@ def write_layer(
     (folder / RUNNER_CFG_FILENAME).write_text(json.dumps(shared_settings(cfg)))
 
 
-def shared_settings(cfg: Any) -> dict[str, Any]:
+def shared_settings(cfg: RunnerConfig) -> dict[str, Any]:
     return public_settings(as_json(cfg.to_dict()))
 
 
@@ -129,7 +134,7 @@ def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, 
         if not (name == GENERAL and cfg.use_cached_activations)
     }
     prompts = cfg.eval_batch_size_prompts or cfg.store_batch_size_prompts
-    limits = {
+    limits: dict[str, Any] = {
         "max_tokens": cfg.n_eval_batches * prompts * cfg.context_size,
         "outlier_factor": cfg.sae.outlier_factor,
     }

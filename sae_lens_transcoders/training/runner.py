@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from sae_lens import LanguageModelSAERunnerConfig, Transcoder
+from sae_lens import Transcoder
 from tqdm.auto import tqdm
 
 from sae_lens_transcoders.data.rows import Data
@@ -31,7 +31,7 @@ from sae_lens_transcoders.training.launch import join_job, leave_job_at_exit
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import evaluate_run
-from sae_lens_transcoders.training.settings import evaluates
+from sae_lens_transcoders.training.settings import RunnerConfig, RunSettings
 from sae_lens_transcoders.training.source_checks import check_sources
 from sae_lens_transcoders.training.stopping import CheckpointSchedule, stop_requests
 from sae_lens_transcoders.training.store import ActivationStore
@@ -49,13 +49,14 @@ class TranscoderTrainingRunner:
 
     def __init__(
         self,
-        cfg: LanguageModelSAERunnerConfig[Any],
+        cfg: RunnerConfig,
         override_dataset: Data | None = None,
         override_model: Model | None = None,
         override_sae: Transcoder | None = None,
     ) -> None:
-        self.cfg, self.ranks = cfg, ranks = join_job(cfg)
-        make_plan = partial(Plan, cfg, override_dataset, override_model, override_sae, ranks)
+        settings, ranks = join_job(RunSettings.from_sae_lens(cfg))
+        self.cfg, self.settings, self.ranks = cfg, settings, ranks
+        make_plan = partial(Plan, settings, override_dataset, override_model, override_sae, ranks)
         plan = make_plan()
         checkpoints.require_one_run(plan)
         ranks.from_first(lambda: results.check_destinations(plan))
@@ -70,7 +71,7 @@ class TranscoderTrainingRunner:
             if ranks.is_first:
                 tqdm.write(line, file=sys.stderr)
         self.model = self._load_model() if override_model is None else override_model
-        if not cfg.sae.allow_other_model:
+        if not settings.sae.allow_other_model:
             ranks.on_all(self._require_own_model)
         self._fingerprints = {layer: fingerprint(self.model, layer + 1) for layer in plan.layers}
         self.store = ActivationStore(plan, self.model)
@@ -84,7 +85,7 @@ class TranscoderTrainingRunner:
 
         Of several ranks, the first gets them on the CPU, and the others get None.
         """
-        tracked = tracking.tracked(self.plan, self._wandb_id)
+        tracked = tracking.tracked(self.plan, self.cfg, self._wandb_id)
         with without_dropout(self.model), torch.enable_grad(), tracked as self._wandb_id:
             if self._resume_from is None:
                 self.calibrate()
@@ -93,7 +94,7 @@ class TranscoderTrainingRunner:
             # A signal that comes after the last step waits for the result to be saved.
             with stop_requests(self.ranks.size == 1) as stop, self._rescuing():
                 self._train(stop)
-                if self.cfg.save_final_checkpoint:
+                if self.settings.save_final_checkpoint:
                     self._schedule.save_if_possible("final_")
                 trained = {layer: self.export(layer) for layer in self.plan.layers}
                 output = self.ranks.from_first(lambda: self._save_result(trained))
@@ -101,12 +102,12 @@ class TranscoderTrainingRunner:
             if not self.ranks.is_first:
                 return None
             for layer, transcoder in trained.items():
-                if transcoder.device != torch.device(self.cfg.device):
+                if transcoder.device != torch.device(self.settings.device):
                     self.trainers[layer].optimizer.state.clear()  # to make room
-                    transcoder.to(self.cfg.device if self.ranks.size == 1 else "cpu")
+                    transcoder.to(self.settings.device if self.ranks.size == 1 else "cpu")
             if output and not stop.is_set():
                 self._report(output, trained)
-        if self.cfg.sae.layers:
+        if self.settings.sae.layers:
             return {site_id(layer): transcoder for layer, transcoder in trained.items()}
         return trained[self.plan.layers[0]]
 
@@ -124,9 +125,11 @@ class TranscoderTrainingRunner:
 
     def calibrate(self) -> None:
         """From a store of its own, so that training still starts at the first token."""
-        n_tokens = min(self.cfg.sae.calibration_tokens, self.cfg.training_tokens)
+        n_tokens = min(self.settings.sae.calibration_tokens, self.settings.training_tokens)
         waiting = {
-            layer: Calibration(trainer.module, n_tokens, self.cfg.seed, self.plan.starts[layer])
+            layer: Calibration(
+                trainer.module, n_tokens, self.settings.seed, self.plan.starts[layer]
+            )
             for layer, trainer in self.trainers.items()
         }
         store = ActivationStore(self.plan, self.model, self.store.model_pass)
@@ -143,7 +146,7 @@ class TranscoderTrainingRunner:
 
     def save_checkpoint(self, prefix: str = "", folder: Path | None = None) -> Path:
         """A folder that resumes the run, and that also loads as the transcoder so far."""
-        name = f"{prefix}{self.n_steps * self.cfg.train_batch_size_tokens}"
+        name = f"{prefix}{self.n_steps * self.settings.train_batch_size_tokens}"
         wanted = Path(str(folder or self.plan.checkpoint_path), name)
         path = save_under_free_name(wanted, self._write_checkpoint)
         self._schedule.note_saved()
@@ -175,9 +178,9 @@ class TranscoderTrainingRunner:
         name, options, device = (
             str(self.plan.model.name),
             self.plan.loading_options,
-            self.cfg.llm_device,
+            self.settings.llm_device,
         )
-        if self.ranks.is_first and evaluates(self.cfg):
+        if self.ranks.is_first and self.settings.evaluates:
             model = load_model(name, device, model_class_name="AutoModelForCausalLM", **options)
         else:
             model = load_lower_layers(name, self.plan.layers[-1] + 1, device, **options)
@@ -187,8 +190,8 @@ class TranscoderTrainingRunner:
     def _trainer(self, layer: int) -> Trainer:
         sae = self.plan.configs[layer]
         whiten = sae.init == "data" and self.plan.starts[layer] is None
-        module = TrainingTranscoder(sae, whiten, self.cfg.device, self.ranks)
-        return Trainer(module, self.cfg.to_sae_trainer_config())
+        module = TrainingTranscoder(sae, whiten, self.settings.device, self.ranks)
+        return Trainer(module, self.settings)
 
     def _resume(self, checkpoint: Path) -> None:
         state = checkpoints.read_state(checkpoint, self.ranks)
@@ -200,7 +203,7 @@ class TranscoderTrainingRunner:
             tqdm.write(f"Resuming from {checkpoint}", file=sys.stderr)
 
     def _train(self, stop: threading.Event) -> None:
-        size = self.cfg.train_batch_size_tokens
+        size = self.settings.train_batch_size_tokens
         self._schedule.note_saved()
         total, done = self.plan.n_steps * size, self.n_steps * size
         bar = partial(tqdm, unit="token", unit_scale=True, disable=not self.ranks.is_first)
@@ -277,7 +280,7 @@ class TranscoderTrainingRunner:
 
     def _report(self, output: Path, trained: dict[int, Transcoder]) -> None:
         """Only after saving, so that a fault here cannot cost the weights."""
-        for layer, transcoder in trained.items() if self.cfg.sae.eval_dataset_paths else ():
+        for layer, transcoder in trained.items() if self.settings.sae.eval_dataset_paths else ():
             folder = results.layer_folder(output, self.plan, layer)
             results.add_evaluations(
                 folder, evaluate_run(self.plan, self.model, transcoder).values()

@@ -1,7 +1,6 @@
 """What sets the architectures apart in training: activation, penalty and saved form."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from sae_lens_transcoders.ops.select import Activation, BatchTopK, Threshold, To
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,
     ReLUTrainingTranscoderConfig,
+    TopKTrainingTranscoderConfig,
     TrainingTranscoderConfig,
 )
 
@@ -108,9 +108,9 @@ class PenalisedSparsity(Sparsity):
 
 def sparsity_for(cfg: TrainingTranscoderConfig, ranks: Ranks) -> Sparsity:
     """`cfg` must be completed."""
-    settings: Any = cfg
     if isinstance(cfg, ReLUTrainingTranscoderConfig):
         return PenalisedSparsity(cfg)
-    if isinstance(cfg, BatchTopKTrainingTranscoderConfig):
-        return BatchTopKSparsity(settings.k, ranks)
-    return TopKSparsity(settings.k, settings.signed, ranks)
+    if isinstance(cfg, BatchTopKTrainingTranscoderConfig) and cfg.k:
+        return BatchTopKSparsity(cfg.k, ranks)
+    assert isinstance(cfg, TopKTrainingTranscoderConfig) and cfg.k
+    return TopKSparsity(cfg.k, bool(cfg.signed), ranks)

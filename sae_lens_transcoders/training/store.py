@@ -83,9 +83,8 @@ class ActivationStore:
     def _feed(self, name: str) -> Feed:
         cfg, plan, site = self._cfg, self._plan, self._sites[0]
         if name == GENERAL and cfg.use_cached_activations:
-            return CacheFeed(
-                cfg.cached_activations_path, plan.layout, plan.layers, site.d_model, self._x_dtype
-            )
+            path = str(cfg.cached_activations_path)
+            return CacheFeed(path, plan.layout, plan.layers, site.d_model, self._x_dtype)
         return CorpusFeed(
             plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass, plan.ranks
         )

@@ -12,11 +12,12 @@ from sae_lens_transcoders.features.evaluation import Evaluation
 from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import layer_folder, shared_settings
+from sae_lens_transcoders.training.settings import RunnerConfig
 from sae_lens_transcoders.training.trainer import Trainer
 
 
 @contextmanager
-def tracked(plan: Plan, resumed_id: str | None) -> Iterator[str | None]:
+def tracked(plan: Plan, runner_cfg: RunnerConfig, resumed_id: str | None) -> Iterator[str | None]:
     """Gives the id of the run. One that resumes goes on logging to its checkpoint's."""
     logger = plan.cfg.logger
     if not _logs(plan):
@@ -28,7 +29,7 @@ def tracked(plan: Plan, resumed_id: str | None) -> Iterator[str | None]:
         name=logger.run_name,
         id=logger.wandb_id or resumed_id,
         resume="allow" if plan.resume_path else None,
-        config=shared_settings(plan.cfg),
+        config=shared_settings(runner_cfg),
         # The command line and the console may hold a token, and do hold local paths.
         settings=wandb.Settings(x_disable_meta=True, console="off"),
     ) as run:

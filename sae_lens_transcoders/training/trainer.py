@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from sae_lens.config import SAETrainerConfig
 from sae_lens.training.optim import get_lr_scheduler
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from sae_lens_transcoders.ops.ranks import ShardedTensor
 from sae_lens_transcoders.ops.statistics import Reconstruction
 from sae_lens_transcoders.ops.twins import repeats_any, repeats_earlier, sketch
 from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.sparsity import PenalisedSparsity
 
 SETTLING_STEPS = 32
@@ -26,12 +26,12 @@ REVIVAL_INTERVAL = 50
 class LearningRate:
     """SAELens's schedule as a function of the step, so that a checkpoint need not hold it."""
 
-    def __init__(self, cfg: SAETrainerConfig) -> None:
+    def __init__(self, cfg: RunSettings) -> None:
         self._stand_in = torch.optim.SGD([torch.zeros(1)], lr=cfg.lr)
         self._schedule = get_lr_scheduler(
             cfg.lr_scheduler_name,
             self._stand_in,
-            training_steps=max(1, cfg.total_training_steps),
+            training_steps=max(1, cfg.n_scheduled_steps),
             lr=cfg.lr,
             warm_up_steps=cfg.lr_warm_up_steps,
             decay_steps=cfg.lr_decay_steps,
@@ -50,7 +50,7 @@ class LearningRate:
 class Trainer:
     """Adam on the share of y's variance that is left unexplained, plus any sparsity penalty."""
 
-    def __init__(self, module: TrainingTranscoder, cfg: SAETrainerConfig) -> None:
+    def __init__(self, module: TrainingTranscoder, cfg: RunSettings) -> None:
         self.module, self.cfg = module, cfg
         self.n_steps = self.n_revived = 0
         self.optimizer = torch.optim.Adam(
@@ -98,7 +98,7 @@ class Trainer:
     def _is_time_to_revive(self) -> bool:
         """Not in the last tenth of the run, where a new feature has no time to become useful."""
         interval = min(REVIVAL_INTERVAL, self.cfg.dead_feature_window)
-        return self.n_steps % interval == 0 and self.n_steps < 0.9 * self.cfg.total_training_steps
+        return self.n_steps % interval == 0 and self.n_steps < 0.9 * self.cfg.n_scheduled_steps
 
     def _update(self) -> None:
         rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
