@@ -1,7 +1,8 @@
 """Encode to a sparse code and decode from it, with gradients that are sparse too.
 
-The encoder's product is the only dense one: the decoder and all backward products touch just the
-active entries. The two products' gradients are made of each other, so they go on to any order.
+Only the encoder's forward matmul is dense. The decoder is a sparse-dense matmul (SpMM), and the
+backward pass needs only SpMM and the sampled dense-dense matmul (SDDMM), which both touch just the
+active entries. The backward pass of each is written with these two, so higher derivatives work too.
 """
 
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ class SparseCode:
         return SparseMatmul.apply(self.values, W_dec, self.pattern)
 
     def scaled(self, per_feature: Tensor) -> Tensor:
-        """Each activation times its feature's factor, in any shape."""
+        """Each activation times its feature's entry of `per_feature`, in the shape of `values`."""
         return self.values * per_feature.index_select(0, self.pattern.columns)
 
     def firing_counts(self) -> Tensor:
@@ -35,7 +36,7 @@ class SparseCode:
         return self.pattern.column_sums((self.values != 0).long())
 
     def of(self, features: Tensor) -> Tensor:
-        """(tokens, len(features)): the activations of just these, which must be distinct."""
+        """(tokens, len(features)): the activations of these features, which must be distinct."""
         (n_tokens, n_features), n_wanted = self.pattern.shape, len(features)
         # All other features land in one spare column.
         slots = features.new_full((n_features,), n_wanted)
@@ -53,7 +54,7 @@ class SparseCode:
 
 @dataclass(frozen=True)
 class DenseCode:
-    """The same for a code that is not sparse, such as ReLU's at the start of training."""
+    """`SparseCode`'s methods for a dense (tokens, features) matrix, as in early ReLU training."""
 
     values: Tensor
 
@@ -102,7 +103,11 @@ def encode(
 
 
 class SampledMatmul(torch.autograd.Function):
-    """The pattern's entries of left right^T + bias, which with a bias are `known` already."""
+    """SDDMM: `left @ right.T + bias`, at the active entries only.
+
+    The encoder passes in the values that it has already computed, as `known`. They include the
+    bias, which is an argument only so that it gets its gradient.
+    """
 
     @staticmethod
     def forward(
@@ -131,6 +136,8 @@ class SampledMatmul(torch.autograd.Function):
 
 
 class SparseMatmul(torch.autograd.Function):
+    """SpMM: `S @ dense`, where the sparse matrix S has `values` at the entries of `pattern`."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:
         ctx.save_for_backward(values, dense)

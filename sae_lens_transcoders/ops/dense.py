@@ -1,6 +1,6 @@
-"""The dense product, from the faster of the two libraries that torch has for a CPU.
+"""Dense matmul, through the faster of torch's two CPU libraries.
 
-torch gives float32 products to MKL, which leaves the widest instructions of an AMD CPU unused.
+torch sends float32 matmuls to MKL, which does not use an AMD CPU's widest vector instructions.
 oneDNN uses them on any CPU, at the same precision.
 """
 
@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MIN_WEIGHTS = 2**16
-"""A smaller product is over before oneDNN has prepared it."""
+"""For a smaller W, oneDNN's setup takes longer than the matmul itself."""
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-"""Without it, oneDNN is the slower one for a transposed W."""
+"""Without AVX-512, oneDNN is slower than MKL when W is a transposed view."""
 
 
 def linear(x: Tensor, W: Tensor, b: Tensor | None = None) -> Tensor:

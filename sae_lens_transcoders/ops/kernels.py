@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Triton kernels for the sparse products.
+"""Triton kernels for SpMM (`times`) and SDDMM (`sample`).
 
-Both gather rows of a dense matrix, and each row is wanted many times. So the programs that run
-together all work on one slice of the columns, narrow enough to stay in the GPU's L2 cache.
+Both gather rows of a dense matrix, and each row is read many times. So the programs that run
+at the same time work on one slice of the columns, narrow enough to stay in the GPU's L2 cache.
 The tile sizes are the best of a sweep on an H100.
 """
 
@@ -52,7 +52,7 @@ def _sample(
 
 
 def times(row_starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    """S @ dense, for S in compressed rows."""
+    """SpMM: `S @ dense`, for S in CSR format."""
     n_rows, width = len(row_starts) - 1, dense.shape[1]
     out = dense.new_empty(n_rows, width)
     size = _slice_width(dense)
@@ -76,7 +76,7 @@ def times(row_starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) ->
 
 
 def sample(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """The given entries of left @ right.T. Fastest when equal columns are side by side."""
+    """SDDMM: the given entries of `left @ right.T`. Fastest when they are sorted by column."""
     n_entries, width = len(rows), left.shape[1]
     size, entries = 1024, 16
     dtype = torch.promote_types(right.dtype, torch.float32)

@@ -1,7 +1,8 @@
-"""Memory for a CPU's large results, such as gradients.
+"""An allocator for large CPU results, such as gradients.
 
-Touching fresh pages can cost more than the product that fills them. So they are huge ones, which
-NumPy asks for and torch does not, and while something holds the spare list, they are used again.
+The page faults of fresh memory can cost more than the matmul that fills it. So we allocate through
+NumPy, which asks the system for huge pages where torch does not, and we reuse freed buffers for as
+long as someone holds a reference to `spare_pages()`.
 """
 
 import weakref
@@ -15,12 +16,12 @@ _held: weakref.WeakValueDictionary[str, deque[np.ndarray]] = weakref.WeakValueDi
 
 
 def spare_pages() -> deque[np.ndarray]:
-    """The list of freed results. Hold it to have them used again, and clear it to let them go."""
+    """The pool of freed buffers. Keep a reference to enable reuse; clear it to free the memory."""
     return _held.setdefault("spare", deque(maxlen=4))
 
 
 def empty_rows(n_rows: int, like: Tensor) -> Tensor:
-    """(n_rows, like's width), in like's dtype."""
+    """An uninitialised (n_rows, like.shape[1]) tensor of `like`'s dtype."""
     spare, shape = spare_pages(), (n_rows, like.shape[1] * like.itemsize)
     for _ in range(len(spare)):
         if (pages := spare.popleft()).shape == shape:

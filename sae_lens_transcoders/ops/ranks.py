@@ -1,7 +1,7 @@
-"""The processes that train together, and the few exchanges that they need.
+"""The processes that train together, and the collectives that they need.
 
-Every rank must make the same calls in the same order. For a process that is alone each exchange
-returns its argument, so one piece of code serves any number of ranks.
+Every rank must make the same calls in the same order. With a single process the collectives
+communicate nothing, so the same code serves any number of ranks.
 """
 
 from collections.abc import Callable
@@ -17,15 +17,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ShardedTensor:
-    """One rank's share of a tensor."""
+    """A tensor whose rows are split among the ranks. `local` holds this rank's rows."""
 
     local: Tensor
     n_rows: int
-    """Of the whole."""
+    """The number of rows on all ranks together."""
 
 
 class Ranks:
-    """`host` is a Gloo group, for what is on the CPU. All else travels by way of `device`."""
+    """This process's rank, and the collectives of `torch.distributed` as functions of tensors.
+
+    CPU tensors and Python objects go through `host`, a Gloo process group. Other tensors are moved
+    to `device`, and go through the default group.
+    """
 
     def __init__(self, host: Any = None, device: str = "cpu") -> None:
         self.host, self._device = host, device
@@ -38,12 +42,15 @@ class Ranks:
         return self.rank == 0
 
     def share(self, n_rows: int, rank: int | None = None) -> slice:
-        """A rank's rows, by default this one's, as `DTensor` shards them."""
+        """The rows that a rank owns (by default this rank), split as `DTensor` splits them."""
         rank, each = self.rank if rank is None else rank, rows_each(n_rows, self.size)
         return slice(min(rank * each, n_rows), min((rank + 1) * each, n_rows))
 
     def all_gather(self, part: Tensor, n_rows: int | None = None) -> Tensor:
-        """All ranks' rows, in order. Giving `n_rows` says that each has its `share` of them."""
+        """All ranks' rows, concatenated in rank order.
+
+        If each rank holds its `share` of `n_rows`, pass that, to save exchanging the lengths.
+        """
         if self.size == 1:
             return part
         lengths = [] if n_rows is not None else self.all_gather_object(len(part))
@@ -57,11 +64,14 @@ class Ranks:
         return torch.cat([rows[:n] for rows, n in zip(whole, lengths, strict=True)])
 
     def all_reduce_sum(self, part: Tensor) -> Tensor:
-        """All ranks go on to the same loss, so the gradient of the sum is that of each part."""
+        """The sum over ranks, with a gradient.
+
+        All ranks compute the same loss from the sum, so the backward pass needs no communication.
+        """
         return part if self.size == 1 else _AllReduceSum.apply(part, self)
 
     def all_reduce(self, part: Tensor, operation: str) -> Tensor:
-        """The elementwise "SUM", "MIN" or "MAX"."""
+        """The elementwise "SUM", "MIN" or "MAX" over ranks, without a gradient."""
         if self.size == 1:
             return part
         total = self._on_exchange_device(part.detach()).clone(memory_format=torch.contiguous_format)
@@ -69,13 +79,13 @@ class Ranks:
         return total
 
     def all_to_all(self, chunks: Tensor) -> Tensor:
-        """(ranks, ...): chunk r goes to rank r, and the result's chunk r comes from it."""
+        """Sends `chunks[r]` to rank r. Row r of the result is the chunk that rank r sent here."""
         received = torch.empty_like(chunks := chunks.contiguous())
         self._call(dist.all_to_all_single, received, chunks, on=chunks)
         return received
 
     def collect(self, part: Tensor, whole: Tensor) -> None:
-        """Copy each rank's `share` into the first rank's `whole`, one at a time, via the CPU."""
+        """Gather each rank's `share` into rank 0's `whole`, one rank at a time, via the CPU."""
         if not self.is_first:
             self._call(dist.send, part.to("cpu", whole.dtype).contiguous(), 0)
             return
@@ -87,14 +97,14 @@ class Ranks:
             rows.copy_(part)
 
     def all_gather_object(self, value: T) -> list[T]:
-        """Each rank's plain Python value."""
+        """Every rank's `value`, in rank order. It must be picklable."""
         values = [value] * self.size
         if self.size > 1:
             self._call(dist.all_gather_object, values, value)
         return values
 
     def on_all(self, function: Callable[[], T]) -> T:
-        """What `function` returns here. If it raises on any rank, all raise, and stay in step."""
+        """Call `function` on every rank. If it raises on one, all raise, so that none hangs."""
         if self.size == 1:
             return function()
         result: Any = None
@@ -104,18 +114,18 @@ class Ranks:
         except Exception as own:
             error = own
         if common := next(filter(None, self.all_gather_object(error and _picklable(error))), None):
-            # All must raise the same kind, or they would handle it in different ways.
+            # All ranks must raise the same type, or they would handle it in different ways.
             self._common_error = common
             raise common from error
         return result
 
     def from_first(self, function: Callable[[], T]) -> T:
-        """What `function` returns on the first rank. If it raises there, all raise."""
+        """Call `function` on rank 0 and broadcast its result. If it raises, all ranks raise."""
         result: Any = self.on_all(function if self.is_first else lambda: None)
         return self.all_gather_object(result)[0]
 
     def all_raised(self, error: Exception) -> bool:
-        """Whether every rank is handling this error, so that they can still exchange."""
+        """Whether every rank is handling this error, so that collectives are still safe."""
         return self.size == 1 or self._common_error in (error, error.__cause__ or error)
 
     def _on_exchange_device(self, tensor: Tensor) -> Tensor:
@@ -134,12 +144,12 @@ ALONE = Ranks()
 
 
 def rows_each(n_rows: int, n_ranks: int) -> int:
-    """The last ranks may have fewer."""
+    """The number of rows in a full shard. The last ranks may have fewer."""
     return -(-n_rows // n_ranks)
 
 
 def _picklable(error: Exception) -> Exception:
-    """As one of the built-in kinds that callers tell apart."""
+    """The error as one of the built-in types that callers catch, which can always be pickled."""
     kinds = (FileExistsError, FileNotFoundError, ValueError)
     kind = next((kind for kind in kinds if isinstance(error, kind)), OSError)
     common = kind(str(error) if isinstance(error, kind) else repr(error))

@@ -1,7 +1,7 @@
 """Activation functions, as rules for which pre-activations z = x W_enc^T + b_enc to keep.
 
 Each rule sees z only in chunks of tokens, so that the whole (tokens, features) matrix never exists.
-With `ranks`, W_enc is one rank's share of the features, and the rule holds across all of them.
+With `ranks`, W_enc is one rank's shard of the features, and the rule applies across all shards.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,8 @@ class Selection(NamedTuple):
 
 
 def tokens_per_chunk(n_features: int, device: torch.device) -> int:
-    # Each chunk reads all of W_enc again, so chunks must not be tiny. oneDNN minds that least, and
-    # small chunks need no fresh pages.
+    # Each chunk reads all of W_enc again, so chunks must not be tiny. That costs oneDNN the least,
+    # so it gets the smallest chunks, whose memory can be reused without page faults.
     n_entries = 2**28 if device.type != "cpu" else 2**22 if uses_onednn() else 2**24
     return max(256, n_entries // n_features)
 
@@ -61,7 +61,7 @@ def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class TopK:
-    """The k largest of each token; negative ones are zeroed unless `signed`."""
+    """Keeps each token's k largest pre-activations. Negative ones are zeroed unless `signed`."""
 
     k: int
     signed: bool = False
@@ -81,9 +81,10 @@ class TopK:
         return Selection(pattern, values[rows, places])
 
     def _n_in_global_top_k(self, candidates: Tensor) -> Tensor:
-        """(tokens,): how many of its candidates (tokens, up to k) are among all ranks' best.
+        """(tokens,): how many of this rank's candidates (tokens, up to k) are in the global top k.
 
-        Each rank judges a share of the tokens, so what it receives does not grow with their number.
+        Each rank compares all ranks' candidates for its own share of the tokens, so the amount that
+        it receives does not grow with the number of ranks.
         """
         (n_tokens, n_candidates), n_ranks = candidates.shape, self.ranks.size
         padding = 0, self.k - n_candidates, 0, rows_each(n_tokens, n_ranks) * n_ranks - n_tokens
@@ -96,7 +97,7 @@ class TopK:
 
 @dataclass(frozen=True)
 class Threshold:
-    """All that exceeds `floor`: ReLU at 0, and JumpReLU at a scalar or (features,) tensor."""
+    """Keeps what exceeds `floor`: 0 for ReLU, and a scalar or (features,) tensor for JumpReLU."""
 
     floor: Tensor | float = 0.0
 
@@ -140,9 +141,10 @@ class BatchTopK:
     def _candidates(
         self, x: Tensor, W_enc: Tensor, b_enc: Tensor, wanted: int
     ) -> tuple[Selection, list[int]]:
-        """All entries above a floor that a few tokens suggest, lowered until enough pass it.
+        """This rank's entries above a threshold, and the number of such entries on each rank.
 
-        Also gives how many each rank has.
+        The threshold is estimated from the first 64 tokens, and lowered until `wanted` entries pass
+        or it reaches zero.
         """
         sample = linear(x[:64], W_enc, b_enc)
         n_sampled = 2 * self.k * len(sample)

@@ -1,4 +1,4 @@
-"""The products of a sparse (tokens, features) matrix, none of which makes it dense."""
+"""SpMM and SDDMM for a sparse (tokens, features) matrix, without ever making it dense."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -18,7 +18,10 @@ _BLOCK_BYTES = 2**22
 
 @dataclass(frozen=True)
 class Pattern:
-    """Where a sparse matrix has entries, in row order. Values are kept apart, as (entries,)."""
+    """The sparsity pattern of a matrix S: the row and column of each entry, sorted by row.
+
+    The values are a separate (entries,) tensor in the same order.
+    """
 
     rows: Tensor
     columns: Tensor
@@ -33,15 +36,15 @@ class Pattern:
 
     @cached_property
     def transposed(self) -> tuple["Pattern", Tensor]:
-        """The pattern of the transpose, and the order that takes values to it."""
+        """The pattern of the transpose, and the permutation that puts values in its order."""
         columns, order = self.columns.int().sort(stable=True)
         return Pattern(columns.long(), self.rows[order], self.shape[::-1]), order
 
     def times(self, values: Tensor, dense: Tensor) -> Tensor:
-        """S @ dense, for dense (n_columns, d)."""
+        """SpMM: `S @ dense`, for dense (n_columns, d)."""
         if len(values) and (kernels := _kernels_for(dense.device.type)):
             return kernels.times(self.row_starts, self.columns, values, dense)
-        # Detached, or torch takes its slow path, to prepare a backward pass.
+        # Without `detach`, torch takes a slower path that prepares for a backward pass.
         values, dense = values.detach().to(dense.dtype), dense.detach()
         n_rows, block = self.shape[0], max(1, _BLOCK_BYTES // (dense.shape[1] * dense.itemsize))
         if not dense.is_cpu or n_rows <= 8 * block:
@@ -56,7 +59,7 @@ class Pattern:
         return out
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
-        """The entries of left @ right.T, for left (n_rows, d) and right (n_columns, d)."""
+        """SDDMM: S's entries of `left @ right.T`, for left (n_rows, d), right (n_columns, d)."""
         if not len(self.columns):
             return right.new_zeros(0)
         # Column by column, so that the large matrix is read once and the small one from the cache.
@@ -76,7 +79,7 @@ class Pattern:
         return torch.empty_like(found).index_copy_(0, order, found)
 
     def column_sums(self, values: Tensor) -> Tensor:
-        """(n_columns,)"""
+        """(n_columns,): the sum of each column's values."""
         return values.new_zeros(self.shape[1]).index_add(0, self.columns, values)
 
 

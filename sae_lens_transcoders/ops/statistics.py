@@ -1,4 +1,4 @@
-"""Figures of reconstruction quality that can be gathered batch by batch."""
+"""Reconstruction metrics that accumulate batch by batch, and the tokens that they leave out."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,10 @@ OUTLIER_FACTOR = 10.0
 
 
 def relative_to_context(norm: Tensor, counted: Tensor) -> Tensor:
-    """(tokens,): each counted norm over its context's median. Both are (batch, position)."""
+    """(tokens,): each counted token's norm, divided by the median of those in its context.
+
+    `norm` and the mask `counted` are (batch, position).
+    """
     counted = counted.to(norm.device)
     return (norm / norm.where(counted, torch.nan).nanmedian(dim=1, keepdim=True).values)[counted]
 
@@ -15,7 +18,7 @@ def relative_to_context(norm: Tensor, counted: Tensor) -> Tensor:
 def outliers(residual_ratio: Tensor, y: Tensor, factor: float = OUTLIER_FACTOR) -> Tensor:
     """(tokens,): attention sinks, whose residual stream or y is `factor` times the median in norm.
 
-    x cannot show them, because it is normed. y shows them in the layer that makes them.
+    They cannot be seen in x, which is normalised. In the layer that creates a sink, y shows it.
     """
     y_norm = y.float().norm(dim=-1)
     return (residual_ratio.to(y.device) > factor) | (y_norm > factor * y_norm.median())
@@ -38,7 +41,7 @@ class Reconstruction:
             (y - prediction.detach().to(y)).square().sum(1).cpu().double().sum()
         )
         variance, mean = (part.cpu().double() for part in torch.var_mean(y, dim=0, correction=0))
-        # Chan's update, which does not cancel when a channel's mean is large.
+        # Chan's parallel update, which keeps its precision when a channel's mean is large.
         shift, total = mean - self._mean, self.n_tokens + len(y)
         between = shift.square() * self.n_tokens * len(y) / total
         self._squared_deviation = self._squared_deviation + variance * len(y) + between
@@ -52,6 +55,6 @@ class Reconstruction:
 
     @property
     def variance_explained_release(self) -> float:
-        """With y centred on one scalar mean, as on the release's card. Never the lower one."""
+        """With one scalar mean for all of y, as on the release's card. Never below the usual."""
         between_channels = self.n_tokens * (self._mean - self._mean.mean()).square().sum()
         return float(1 - self._squared_error / (self._squared_deviation.sum() + between_channels))

@@ -12,7 +12,7 @@ from sae_lens_transcoders.ops.dense import linear
 
 TWIN_COSINE = 0.99
 _SKETCH_COSINE = 0.96
-"""Twins' sketches fall below this less than once in a million."""
+"""The cosine of two twins' sketches is below this less than once in a million."""
 _SKETCH_WIDTH = 64
 _BLOCK = 2048
 
@@ -28,7 +28,7 @@ def has_twin(rows: Tensor) -> Tensor:
 
 
 def sketch(rows: Tensor, origin: Tensor | float = 0.0) -> Tensor:
-    """(rows, 64), of unit length. The projection is always the same."""
+    """(rows, 64): `rows - origin` under a fixed random projection, scaled to unit length."""
     seeded = torch.Generator().manual_seed(0)
     projection = torch.randn(rows.shape[1], _SKETCH_WIDTH, generator=seeded).to(rows.device)
     return F.normalize(

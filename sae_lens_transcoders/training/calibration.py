@@ -1,9 +1,9 @@
 """Set a transcoder's starting point, and the size of its steps, from the first tokens of the run.
 
-By default each feature starts as one real token: it looks for that token's input and writes that
-token's output. No two start alike. Step sizes are relative to the weights that result, so that one
-learning rate suits any model, layer and width. All ranks see all tokens, and each keeps its own
-features.
+By default each feature starts as one real token: its encoder row comes from that token's x, and
+its decoder row from that token's y. No two start alike. Step sizes are relative to these initial
+weights, so that one learning rate suits any model, layer and width. All ranks see all tokens, and
+each keeps its own features.
 """
 
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ FULL_GAIN_WIDTH = 1024
 
 
 class Calibration:
-    """Takes batches until it `has_enough`, and is finished on one more."""
+    """Call `add` on batches until `has_enough` is true, then `finish` on one more batch."""
 
     def __init__(
         self, module: TrainingTranscoder, n_tokens: int, seed: int, start: Transcoder | None
@@ -53,7 +53,7 @@ class Calibration:
         x, y = x.to(module.W_enc), y.to(module.W_enc)
         if not (x.isfinite().all() and y.isfinite().all()):
             raise FloatingPointError("The model's activations are not finite. Is it in float16?")
-        if not self._n:  # sums around a rough mean lose no digits to the true one
+        if not self._n:  # centre on the first batch's mean, so that a large mean costs no digits
             self._origin = x.mean(0), y.mean(0)
         dx, dy = x - self._origin[0], y - self._origin[1]
         for name, value in {"x": dx, "y": dy, "y2": dy.square()}.items():
@@ -91,7 +91,7 @@ class Calibration:
         _set_step_sizes(module, u, 1.0 if self._start is None else FINE_TUNING_GAIN)
 
     def _tell_copies_apart(self, x: Tensor, y: Tensor) -> None:
-        """Similar tokens give the same feature, so each repeat is blended with other tokens."""
+        """Similar tokens would give duplicate features, so blend each duplicate with others."""
         module, seeded = self._module, torch.Generator().manual_seed(self._seed + 1)
         sketches = module.ranks.all_gather(sketch(module.W_dec, module.b_dec), module.cfg.d_sae)
         is_copy = repeats_earlier(sketches)[module.features]
@@ -139,14 +139,17 @@ class Calibration:
 
 
 def _overlap(features: slice, first: int, n_rows: int) -> tuple[slice, slice]:
-    """The rows that a rank's features share with a block from `first` on, as each counts them."""
+    """Where a rank's `features` overlap the block of `n_rows` features that starts at `first`.
+
+    Returns the overlap twice: as a slice of the rank's rows, and as a slice of the block.
+    """
     start = max(features.start, first)
     stop = max(start, min(features.stop, first + n_rows))
     return slice(start - features.start, stop - features.start), slice(start - first, stop - first)
 
 
 def _adopt(module: TrainingTranscoder, start: Transcoder) -> None:
-    """Take over a transcoder's weights, with its biases moved to suit the centred input."""
+    """Copy the weights of the transcoder to fine-tune, shifting its biases for a centred input."""
     module.W_enc.copy_(start.W_enc.T[module.features])
     module.W_dec.copy_(start.W_dec[module.features])
     module.b_enc.copy_(start.b_enc[module.features]).addmv_(module.W_enc, module.x_mean)
@@ -159,7 +162,7 @@ def _adopt(module: TrainingTranscoder, start: Transcoder) -> None:
 
 
 def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
-    """Start ReLU sparse, and scale the decoder by least squares."""
+    """Lower ReLU's bias until the code is sparse, and scale the decoder by least squares."""
     k = module.sparsity.starting_l0
     code = encode(u, module.W_enc, module.b_enc, TopK(k, ranks=module.ranks))
     if isinstance(module.sparsity, PenalisedSparsity):
@@ -169,7 +172,7 @@ def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
         module.b_enc.sub_(module.ranks.all_reduce(least, "MIN").median())
         code = encode(u, module.W_enc, module.b_enc, module.sparsity.activation())
     written, wanted = module.decode(code), y - module.linear_part(u)
-    # The floor keeps the features alive where the fit finds them of no use yet.
+    # The lower bound keeps the features alive when the best scale would be near zero.
     scale = (written * wanted).sum() / written.square().sum()
     module.W_dec.mul_(scale.maximum(0.1 * wanted.norm() / written.norm()).nan_to_num(0, 0, 0))
 

@@ -1,7 +1,8 @@
-"""The state of a run on disk: a tree of plain values in JSON, whose tensors are in safetensors.
+"""Write, find and read checkpoints.
 
-The tensors that several ranks share out are in a folder of their own, and any number of ranks reads
-them. Versions 1 (one process) and 2 (several) differ from 3 in lacking some of its keys.
+A run's state is a tree of plain values in JSON, with its tensors in a safetensors file. Tensors
+that are sharded over ranks have their own folder, which any number of ranks can read. Format
+versions 1 (one process) and 2 (several) lack some of version 3's keys, and are otherwise the same.
 """
 
 import json
@@ -63,7 +64,7 @@ def _settings_with(rule: Rule, plan: Plan) -> dict[str, Any]:
 
 
 def require_one_run(plan: Plan) -> None:
-    """Ranks with different settings would wait for each other in vain, or mix two runs."""
+    """Refuse ranks whose settings differ: they would deadlock, or mix two runs."""
     ours = identity(plan) | recipe(plan) | {"dtype": plan.configs[plan.layers[0]].dtype}
     ours |= {name: str(getattr(plan.cfg, name)).partition(":")[0] for name in DEVICE_SETTINGS}
     ours["model"] = Path(str(plan.model.name)).name, plan.model.revision
@@ -81,14 +82,14 @@ def _checksum(start: Transcoder | None) -> int | None:
 
 @contextmanager
 def new_checkpoint(path: Path, ranks: Ranks) -> Iterator[Path]:
-    """A folder for all ranks to write in, which then becomes `path`, unless that is taken."""
+    """Yields a temporary folder for all ranks to write in, then renames it to a new `path`."""
     if ranks.from_first(path.exists):
         raise FileExistsError(f"{path} exists.")
     with ExitStack() as staging:
         stage = ranks.from_first(lambda: staging.enter_context(staged(path)).absolute())
         ranks.on_all(lambda: _require_shared(stage))
         yield stage
-        # The others wait, or their exit could get the first rank killed before it is done.
+        # The other ranks wait here. If they exited, rank 0 could be killed before it is done.
         ranks.from_first(staging.close)
 
 
@@ -139,13 +140,13 @@ class Checkpoint(NamedTuple):
     model: ModelIdentity
     """Its fingerprint is that of the run's last layer."""
     commit: str | None
-    """At which to load the model, if the settings still name the same one."""
+    """The commit at which to load the model, if the settings still name the same model."""
     wandb_id: str | None
     """None if the new run is a fork, with another learning rate or penalty."""
 
 
 def find_checkpoint(plan: Plan) -> Checkpoint | None:
-    """The path to resume from if it is a checkpoint, or else the latest below it of this run."""
+    """`resume_from_checkpoint` if that is a checkpoint, or else this run's latest below it."""
     if (path := plan.resume_path) is None:
         return None
     files = [file for file in path.rglob(STATE) if PARTIAL not in str(file)]
@@ -188,9 +189,9 @@ def _changes(
     state: dict[str, Any], ours: dict[str, Any], found: Checkpoint, plan: Plan
 ) -> list[str]:
     theirs = state["identity"] | state["recipe"]
-    if ours.get("revision") == found.model.revision is not None:  # its branch, given as a commit
+    if ours.get("revision") == found.model.revision is not None:  # we name its branch's commit
         theirs["revision"] = found.model.revision
-    # Versions 1 and 2 have no fingerprint, only the model's last name.
+    # Versions 1 and 2 have no fingerprint, only the last part of the model's name.
     if not plan.cfg.sae.allow_other_model:
         ours = ours | {"model_name": Path(str(plan.model.name)).name}
     changed = [f"{k} was {theirs[k]}, now {v}" for k, v in ours.items() if v != theirs.get(k, v)]

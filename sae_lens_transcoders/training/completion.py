@@ -103,7 +103,7 @@ def model_name_for(cfg: RunSettings, model: Model | None, start: Transcoder | No
 
 
 def model_config(name: str, layers: list[int], options: dict[str, Any]) -> PreTrainedConfig:
-    """Checked to be of a mapped architecture that has these layers."""
+    """The model's config, checked to be of a supported architecture and to have these layers."""
     config = load_config(name, **options)
     architecture_of(config)
     for layer in layers:
@@ -114,7 +114,7 @@ def model_config(name: str, layers: list[int], options: dict[str, Any]) -> PreTr
 def completed(
     cfg: RunSettings, d_model: int, start: Transcoder | None, n_ranks: int
 ) -> TrainingTranscoderConfig:
-    """`cfg.sae` with the true widths and the defaults filled in."""
+    """`cfg.sae` with the model's width and all defaults filled in."""
     sae = cfg.sae
     require(
         sae.d_in in (0, d_model),

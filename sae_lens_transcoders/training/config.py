@@ -17,7 +17,7 @@ from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR
 from sae_lens_transcoders.training.resume_rules import Free, Indirect, MustMatch, Recipe
 
 _ZERO_ON_THE_COMMAND_LINE = {"custom_args": {"default": 0}}
-"""Outranks the widths of 512 and 1,024 that SAELens's command line gives every architecture."""
+"""Overrides the widths of 512 and 1,024 that SAELens's command line gives every architecture."""
 
 
 @dataclass(kw_only=True)

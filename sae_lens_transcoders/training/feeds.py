@@ -17,7 +17,8 @@ from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.training.model_pass import Tokens
 
 MAX_REPEATED_TOKENS = 2**20
-"""In the contexts that wait for the model. Few of an agent log's tokens fill the buffer."""
+"""The most repeated-prefix tokens to queue for the model at once. They do not count towards the
+buffer, and most of an agent log's tokens are such repeats."""
 
 
 class Feed:
@@ -25,7 +26,7 @@ class Feed:
         self.repeats = self.rows_left_out = self._tokens_in_pass = 0
         self.left_out: Counter[str] = Counter()
         self.found: dict[str, Any] | None = None
-        """The census of a corpus's first pass, as far as it has come."""
+        """The census of what the first pass over the corpus has read so far."""
 
     def read(self, n_tokens: int) -> list[Tokens]:
         """At least `n_tokens`, in whole contexts."""

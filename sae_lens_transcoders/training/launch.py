@@ -15,7 +15,7 @@ from sae_lens_transcoders.training.settings import RunSettings
 
 DEVICE_SETTINGS = ("device", "llm_device", "act_store_device")
 _FIRST_RANKS_SETTINGS = ("logger", "checkpoint_path", "n_checkpoints", "save_final_checkpoint")
-"""Scripts often set these on rank 0 alone, and they decide which exchanges take place."""
+"""Scripts often set these on rank 0 alone, but all ranks must agree: they decide on collectives."""
 
 
 def n_ranks() -> int:
@@ -47,13 +47,16 @@ def join_job(cfg: RunSettings) -> tuple[RunSettings, Ranks]:
 
 
 def leave_job_at_exit() -> None:
-    """With NCCL only after a success, because leaving waits for any exchange that is under way."""
+    """Destroy the process group at exit.
+
+    With NCCL, call this only after a successful run, because it waits for pending collectives.
+    """
     if n_ranks() > 1:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def device_of_rank(device: Any, local_rank: int) -> Any:
-    """A GPU's number is that of the node's first rank, and the others count on from it."""
+    """The settings name the GPU of a node's first rank. Other ranks add their local rank to it."""
     kind, _, index = str(device).partition(":")
     if kind.isdigit():  # as in a device_map, whose keys are text in JSON
         return int(kind) + local_rank

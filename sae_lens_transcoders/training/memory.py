@@ -35,7 +35,7 @@ from sae_lens_transcoders.training.sparsity import sparsity_for
 SPREAD = "device_map"
 """Stands for the devices over which a model is spread."""
 _LOADED_LATER = 10**8
-"""Beyond the imports, which this process has too: the tokenizer, and kernels as they are used."""
+"""What a run loads beyond this process's imports: the tokenizer, and kernels when used."""
 _BYTES_PER_ENTRY = 64
 """An active feature's value, gradient and indices, in both orders of the sparse matrix."""
 
@@ -44,7 +44,7 @@ Need = dict[str, dict[str, int]]
 
 
 class MemoryEstimate:
-    """The parts are alive at the peak, so that they add up to it."""
+    """Each device's peak memory, split into the parts that are allocated at that moment."""
 
     def __init__(self, runner_cfg: RunnerConfig, n_ranks: int) -> None:
         cfg = RunSettings.from_sae_lens(runner_cfg)
@@ -71,7 +71,7 @@ class MemoryEstimate:
         self._model_itemsize = (own_dtype if dtype == "auto" else str_to_dtype(dtype)).itemsize
 
     def of_rank(self, rank: int) -> Need:
-        """As if all ranks were on one node; only the first differs from the others."""
+        """Assumes that all ranks are on one node. Only rank 0's needs differ from the others'."""
         cfg, sae, n_layers = self._cfg, self._sae, len(self._layers)
         device, llm_device, store_device = (
             name if self._n_ranks == 1 else device_of_rank(name, rank)
@@ -86,17 +86,19 @@ class MemoryEstimate:
         need[store_device]["shuffle buffer"] = self._buffer()
         need[llm_device]["model's pass"] = self._pass()  # which allocators keep between passes
         need["cpu"]["Python"] = psutil.Process().memory_info().rss + _LOADED_LATER
-        passing = [(device, "step", self._step())]
+        transient = [(device, "step", self._step())]
         one_whole = 2 * sae.d_sae * sae.d_in * str_to_dtype(sae.dtype).itemsize
         saved = n_layers * one_whole + self._gradient() // 2 if rank == 0 else 0
-        passing += [("cpu", "saving", saved), ("cpu", "calibration", 16 * n_layers * sae.d_in**2)]
-        # A checkpoint passes through main memory, unless it is being written from there.
+        transient += [("cpu", "saving", saved), ("cpu", "calibration", 16 * n_layers * sae.d_in**2)]
+        # A checkpoint is copied through main memory, except when a CPU run writes it.
         if cfg.resume_from_checkpoint or (cfg.checkpoint_path and cfg.device != "cpu"):
-            passing.append(("cpu", "checkpoint", state))
+            transient.append(("cpu", "checkpoint", state))
         if is_whole:
-            passing.append((device, "evaluation", one_whole + self._evaluation()))
-        # These come one after another, so each device needs room for its largest alone.
-        largest = {place: (part, size) for place, part, size in sorted(passing, key=lambda p: p[2])}
+            transient.append((device, "evaluation", one_whole + self._evaluation()))
+        # These come one after another, so each device needs room only for the largest.
+        largest = {
+            place: (part, size) for place, part, size in sorted(transient, key=lambda p: p[2])
+        }
         for place, (part, size) in largest.items():
             need[place][part] = size
         return dict(need)
@@ -117,7 +119,7 @@ class MemoryEstimate:
         )
 
     def _gradient(self) -> int:
-        """Layers take their steps in turn, so one layer's at a time."""
+        """Layers take their steps in turn, so only one layer's gradient exists at a time."""
         return 4 * self._n_own_weights()
 
     def _step(self) -> int:
@@ -135,7 +137,7 @@ class MemoryEstimate:
         return max(forward, backward) + batch + entries
 
     def _buffer(self) -> int:
-        """While it is refilled, the new tokens, the joined ones and the shuffled ones all exist."""
+        """A refill holds three copies: the new tokens, their concatenation and its shuffle."""
         n_tokens = max(self._cfg.tokens_per_buffer, self._cfg.train_batch_size_tokens)
         each = len(self._layers) * self._sae.d_in * self._model_itemsize
         calibration = min(

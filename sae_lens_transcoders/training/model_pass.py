@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
     x: Tensor
     """(tokens, layers, d)"""
     residual_ratio: Tensor
-    """(tokens, layers): the residual stream's norm, over the median of its context"""
+    """(tokens, layers): the residual stream's norm, divided by its context's median"""
 
     @classmethod
     def concatenated(cls, parts: Sequence["Tokens"], device: str) -> "Tokens":
@@ -35,7 +35,7 @@ class Tokens(NamedTuple):
 
 
 class ModelPass:
-    """Turns contexts into their MLP inputs. Each rank runs a share, and all get the whole."""
+    """Turns contexts into their MLP inputs. Each rank runs a share, and all gather the result."""
 
     def __init__(self, model: Model, sites: Sequence[Site], cfg: RunSettings, ranks: Ranks) -> None:
         self._sites, self._ranks = sites, ranks

@@ -1,4 +1,4 @@
-"""A transcoder in the coordinates in which it trains.
+"""A transcoder as it is trained, on a centred and partly whitened input.
 
 The encoder reads u = (x - x_mean) M, where M partly whitens x. That makes the problem well
 conditioned, and `export` folds it back, so that saved weights read the plain x.
@@ -24,8 +24,8 @@ from sae_lens_transcoders.training.sparsity import sparsity_for
 class TrainingTranscoder(nn.Module):
     """Always float32, whatever it is saved as. `W_enc` is (features, d): a feature is a row.
 
-    Of the `SHARDED` weights, a rank holds the rows of its own `features`. It holds the others
-    whole, and they stay equal on all ranks because all compute the same gradient for them.
+    Each rank holds only its own `features`' rows of the `SHARDED` weights. The other weights are
+    replicated, and stay equal on all ranks because all compute the same gradient for them.
     """
 
     SHARDED = ("W_enc", "b_enc", "W_dec")
@@ -33,7 +33,7 @@ class TrainingTranscoder(nn.Module):
     x_mean: Tensor
     whitening: Tensor | None
     y_spread: Tensor
-    """The root of y's variance, summed over channels: the unit of the loss."""
+    """The square root of y's total variance over all channels. The loss is relative to it."""
 
     def __init__(
         self, cfg: TrainingTranscoderConfig, whiten: bool, device: str = "cpu", ranks: Ranks = ALONE
@@ -100,9 +100,9 @@ class TrainingTranscoder(nn.Module):
         return assemble(stored.config() | {"device": device}, weights)
 
     def _fold(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Rows that read x instead of u, and what they then give for the mean of x."""
+        """`rows` with the whitening folded in, and their product with `x_mean`, for the bias."""
         folded = (rows if self.whitening is None else rows @ self.whitening.T).to(dtype)
-        # From the rounded rows, so that the bias makes up for their error along the mean.
+        # Use the rounded rows, so that the bias cancels their rounding error at the mean of x.
         return folded, torch.cat([part.float() @ self.x_mean for part in folded.split(8192)])
 
 

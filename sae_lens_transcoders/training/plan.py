@@ -67,7 +67,7 @@ class Plan:
         ranks: Ranks,
         commit: str | None = None,
     ) -> None:
-        """`commit` is of the model, and outranks the revision that the settings name."""
+        """`commit` pins the model, and overrides the revision that the settings name."""
         check_settings(cfg)
         for device in {cfg.device, cfg.llm_device, cfg.act_store_device}:
             usable_device(device)
@@ -120,7 +120,7 @@ class Plan:
         return public_settings(as_json(metadata))
 
     def _choose_model(self, model: Model | None, commit: str | None) -> ModelIdentity:
-        """Its name and commit. Fine-tuning takes those of its start, unless the settings differ."""
+        """The model's name and commit. In fine-tuning they default to the transcoder's own."""
         start = self.starts[self.layers[0]]
         name = model_name_for(self.cfg, model, start)
         if model is not None:
@@ -133,7 +133,10 @@ class Plan:
         return ModelIdentity(name, self.loading_options.get("revision"))
 
     def _read_held_out(self) -> dict[str, HeldOutPrompts | None]:
-        """By source. Probes are kept out of all of them, and evaluation data of the added ones."""
+        """For each source, the prompts to leave out of it.
+
+        Probes are left out of every source, and evaluation data out of all but `dataset_path`.
+        """
         sae = self.cfg.sae
         has_rows = sae.domain_dataset_path or sae.sources or not self.cfg.use_cached_activations
         require(
@@ -192,5 +195,5 @@ class Plan:
 
 
 def as_json(value: Any) -> Any:
-    """As it will be read back, with paths as text."""
+    """`value` after a round trip through JSON, with paths as strings."""
     return json.loads(json.dumps(value, default=str))

@@ -1,4 +1,4 @@
-"""Training starts on the text that calibration has just read, which need not be run twice."""
+"""Cache the activations from calibration, because training starts on the same text."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Generic, TypeVar
@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from torch import Tensor
 
 MAX_BYTES = 2**28
-"""It is short runs that gain, and their calibration fits."""
+"""Only short runs gain much from the cache, and their calibration fits in this."""
 
 Parts = TypeVar("Parts", bound=Sequence[Sequence[Tensor]])
 
@@ -17,7 +17,7 @@ class Replay(Generic[Parts]):
         self._kept: dict[Hashable, Parts] = {}
 
     def result(self, key: Hashable, compute: Callable[[], Parts]) -> Parts:
-        """What was recorded is given once, and then forgotten."""
+        """Computes and stores while recording. After that, each stored result is served once."""
         if not self.is_recording:
             return self._kept.pop(key) if key in self._kept else compute()
         parts = compute()

@@ -49,7 +49,7 @@ def layer_folder(root: Path, plan: Plan, layer: int) -> Path:
 
 
 def is_taken(root: Path, plan: Plan) -> bool:
-    """Other layers' folders may stand beside those of a run with `layers`."""
+    """Whether `root` holds a result. A run with `layers` may share it with other layers."""
     if root.is_file():
         return True
     own = [layer_folder(root, plan, layer) for layer in plan.layers]
@@ -63,7 +63,7 @@ def check_destinations(plan: Plan) -> None:
     """Refuse now what would fail, or destroy something, at the end of the run."""
     needed, checkpoint = _sizes(plan)
     if (path := plan.checkpoint_path) is not None:
-        # The last one stays until the next is whole.
+        # Room for two, because the last one is kept until the next is complete.
         both, free = 2 * checkpoint, shutil.disk_usage(_writable_home(path)).free
         if free < both:
             logger.warning(f"Checkpoints need {both:,} bytes, and the disk of {path} has {free:,}.")
@@ -122,7 +122,7 @@ def shared_settings(cfg: RunnerConfig) -> dict[str, Any]:
 
 
 def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, Evaluation]:
-    """On the held-out data, or without any, on the start of the training data.
+    """Evaluate on the held-out data or, if there is none, on the start of the training data.
 
     The transcoder is moved to the run's device.
     """

@@ -1,4 +1,4 @@
-"""A whole run. SAELens's `LanguageModelSAETrainingRunner` gives way to it for our configs."""
+"""A whole run. For our configs, SAELens's `LanguageModelSAETrainingRunner` returns this runner."""
 
 import logging
 import sys
@@ -44,7 +44,9 @@ _STEPS_BETWEEN_CHECKS = 10
 class TranscoderTrainingRunner:
     """Takes the arguments of SAELens's runner. `override_sae` is a transcoder to fine-tune.
 
-    Each step takes x and y (train_batch_size_tokens, d_in), less any attention sinks.
+    The constructor checks the settings and the data, then loads the model. `run` calibrates or
+    resumes, trains, saves and evaluates. Each step takes x and y (train_batch_size_tokens, d_in),
+    without any attention sinks. `cfg` is the config as given, and `settings` is what the run reads.
     """
 
     def __init__(
@@ -83,7 +85,7 @@ class TranscoderTrainingRunner:
     def run(self) -> Transcoder | dict[str, Transcoder] | None:
         """Train and save. Returns the transcoder, or with `layers`, each under `blocks.N.mlp`.
 
-        Of several ranks, the first gets them on the CPU, and the others get None.
+        With several ranks, rank 0 gets them on the CPU, and the others get None.
         """
         tracked = tracking.tracked(self.plan, self.cfg, self._wandb_id)
         with without_dropout(self.model), torch.enable_grad(), tracked as self._wandb_id:
@@ -113,7 +115,7 @@ class TranscoderTrainingRunner:
 
     @property
     def n_steps(self) -> int:
-        """Of the last layer. If an error came in the middle of a step, others are one ahead."""
+        """Steps done by the last layer. After an error in mid-step, others may be one ahead."""
         return self.trainers[self.plan.layers[-1]].n_steps
 
     def export(self, layer: int) -> Transcoder:
@@ -124,7 +126,7 @@ class TranscoderTrainingRunner:
         return self.trainers[layer].module.export(metadata)
 
     def calibrate(self) -> None:
-        """From a store of its own, so that training still starts at the first token."""
+        """Initialise the weights. A separate store lets training start at the first token too."""
         n_tokens = min(self.settings.sae.calibration_tokens, self.settings.training_tokens)
         waiting = {
             layer: Calibration(
@@ -145,7 +147,7 @@ class TranscoderTrainingRunner:
         store.model_pass.replay.is_recording = False
 
     def save_checkpoint(self, prefix: str = "", folder: Path | None = None) -> Path:
-        """A folder that resumes the run, and that also loads as the transcoder so far."""
+        """Write a folder from which the run can resume. It also loads as a transcoder."""
         name = f"{prefix}{self.n_steps * self.settings.train_batch_size_tokens}"
         wanted = Path(str(folder or self.plan.checkpoint_path), name)
         path = save_under_free_name(wanted, self._write_checkpoint)
@@ -174,7 +176,7 @@ class TranscoderTrainingRunner:
             require_own_model(self.model, start, ALLOWING_FLAG)
 
     def _load_model(self) -> Model:
-        """The plain model, which gives the same activations as any other class, and faster."""
+        """Load the plain Hugging Face model: the same activations as any wrapper, but faster."""
         name, options, device = (
             str(self.plan.model.name),
             self.plan.loading_options,
@@ -221,7 +223,7 @@ class TranscoderTrainingRunner:
                     self._schedule.after_step(self.n_steps, stop)
 
     def _step(self) -> None:
-        # A checkpoint that an error calls for must serve this batch again.
+        # If this step fails, its checkpoint must hold the store as it was before this batch.
         self._store_before_step, step = self.store.state_dict(), self.n_steps
         try:
             for layer, x, y in self.store.next_batch():
@@ -279,12 +281,12 @@ class TranscoderTrainingRunner:
         return output
 
     def _report(self, output: Path, trained: dict[int, Transcoder]) -> None:
-        """Only after saving, so that a fault here cannot cost the weights."""
+        """Evaluate and log. This comes after saving, so an error here cannot lose the weights."""
         for layer, transcoder in trained.items() if self.settings.sae.eval_dataset_paths else ():
             folder = results.layer_folder(output, self.plan, layer)
             results.add_evaluations(
                 folder, evaluate_run(self.plan, self.model, transcoder).values()
             )
-            if self.ranks.size > 1:  # whose device has room for one layer
+            if self.ranks.size > 1:  # a rank's device has room for only one whole layer
                 transcoder.to("cpu")
         tracking.log_result(self.plan, output)

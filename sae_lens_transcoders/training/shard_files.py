@@ -1,7 +1,7 @@
-"""Tensors whose rows are spread over ranks, through `torch.distributed.checkpoint`.
+"""Save and load sharded tensors with `torch.distributed.checkpoint`.
 
-Its Hugging Face layout is plain safetensors, so nothing is unpickled. Importing it is slow, and
-only a job of several ranks needs it.
+Its Hugging Face layout is plain safetensors, so nothing is unpickled. This module is slow to
+import, so it is imported only when a checkpoint has shards.
 """
 
 import warnings
@@ -28,7 +28,7 @@ def write_sharded(folder: Path, name: str, tensor: ShardedTensor, ranks: Ranks) 
 
 
 def read_sharded(folder: Path, name: str, n_rows: int, ranks: Ranks) -> ShardedTensor:
-    """This rank's share, however many ranks wrote the tensor."""
+    """This rank's shard, however many ranks wrote the tensor."""
     reader = dcp.HuggingFaceStorageReader(str(folder / name))
     try:
         stored = reader.read_metadata().state_dict_metadata[name]
@@ -38,7 +38,7 @@ def read_sharded(folder: Path, name: str, n_rows: int, ranks: Ranks) -> ShardedT
             raise FileNotFoundError("a rank's file is missing")
         own = ranks.share(n_rows)
         part = torch.empty(own.stop - own.start, *stored.size[1:], dtype=stored.properties.dtype)
-        with warnings.catch_warnings(action="ignore"):  # that no rank talks to another
+        with warnings.catch_warnings(action="ignore"):  # torch warns about `no_dist`
             dcp.load({name: _as_dtensor(part, n_rows, ranks)}, storage_reader=reader, no_dist=True)
     except (dcp.CheckpointException, KeyError, OSError, SafetensorError) as error:
         raise ValueError(f"{folder / name} is damaged: {_cause(error)}") from None

@@ -18,7 +18,7 @@ MIN_TOKENS, MAX_TOKENS = 20_000_000, 200_000_000
 
 
 def check_sources(plan: Plan) -> list[str]:
-    """Returns a line on each. Of `dataset_path` and of the hub, only the first batch is read."""
+    """Returns a summary line for each. `dataset_path` and hub sources are read for one batch."""
     cfg, lines, names = plan.cfg, [], public_names(plan.sources)
     for name, source in plan.sources.items():
         if name == GENERAL and cfg.use_cached_activations:

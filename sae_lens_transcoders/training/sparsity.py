@@ -32,7 +32,7 @@ class Sparsity(nn.Module):
         return None
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
-        """Learn what gradients do not teach."""
+        """Update the state that gradients do not train, such as a threshold, after each step."""
 
     def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
         return {}

@@ -19,7 +19,11 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointSchedule:
-    """Those that `n_checkpoints` asks for stay. The one that the clock asks for is replaced."""
+    """Decides after each step whether to save.
+
+    The checkpoints of `n_checkpoints` are kept. The rolling one, which is saved every
+    `checkpoint_every_minutes`, is deleted once a later checkpoint or the result is saved.
+    """
 
     def __init__(self, plan: Plan, save: Callable[..., Path]) -> None:
         self._plan, self._save = plan, save
@@ -27,7 +31,7 @@ class CheckpointSchedule:
         self._last_saved = time.monotonic()
 
     def after_step(self, step: int, stop: threading.Event) -> None:
-        # Clocks and signals differ between ranks, which must all do the same.
+        # Clocks and signals differ between ranks, but all must take the same decision.
         wishes = torch.tensor([self._wants_rolling(step), stop.is_set()])
         wants_rolling, wants_stop = self._plan.ranks.all_reduce(wishes, "MAX")
         parts, total = self._plan.cfg.n_checkpoints + 1, self._plan.n_steps
@@ -53,19 +57,19 @@ class CheckpointSchedule:
             return None
 
     def rescue(self, error: Exception) -> None:
-        """Save what an error would lose, and say so in a note on the error."""
+        """Save a checkpoint after an error, and add a note to the error on how to resume."""
         is_dealt_with = isinstance(error, InterruptedException | FloatingPointError)
         plan = self._plan
         if is_dealt_with or plan.checkpoint_path is None or not plan.ranks.all_raised(error):
             return
-        self._rolling = None  # which stays, since the error may have spoilt an update
+        self._rolling = None  # keep it on disk, since the error may have corrupted an update
         try:
             error.add_note(f"The run is saved. {self._save_for_good()}")
         except Exception as second:  # which must not hide the first
             error.add_note(f"No checkpoint could be saved: {second}")
 
     def _save_for_good(self) -> str:
-        """For a run that stops, beside its output if need be. Returns how to resume."""
+        """Save a stopping run, beside its output if need be. Returns how to resume."""
         try:
             path = self._save()
         except OSError as error:
@@ -75,7 +79,7 @@ class CheckpointSchedule:
         return f"To go on, add --resume_from_checkpoint {path}"
 
     def note_saved(self) -> None:
-        """Something later is now whole on disk, or nothing is yet to be lost."""
+        """Delete the rolling checkpoint and restart its timer, at the start or after a save."""
         if self._rolling is not None and self._plan.ranks.is_first:
             checkpoints.discard(self._rolling)
         self._rolling, self._last_saved = None, time.monotonic()

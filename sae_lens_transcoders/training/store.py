@@ -2,7 +2,7 @@
 
 Only x is stored, and y = mlp(x) is computed when a batch is served. Which tokens make up a batch
 does not depend on the layers being trained, so each layer sees what it would see alone.
-Nor does it depend on the number of ranks: they share out the model's work, and all get the batch.
+Nor does it depend on the number of ranks: they divide the model's work, and all get the batch.
 """
 
 import math
@@ -65,7 +65,7 @@ class ActivationStore:
     def __init__(self, plan: Plan, model: Model, model_pass: ModelPass | None = None) -> None:
         self._plan, self._cfg = plan, plan.cfg
         self._sites = [mlp_site(model, layer) for layer in plan.layers]
-        # A cache, or the buffer of a checkpoint, may have another.
+        # x from a cache, or from a checkpoint's buffer, may have another dtype.
         self._x_dtype = next(self._sites[0].norm.parameters()).dtype
         self.model_pass = model_pass or ModelPass(model, self._sites, plan.cfg, plan.ranks)
         self._pools = {
@@ -106,7 +106,7 @@ class ActivationStore:
         ranks, x = self._plan.ranks, x.to(device_of(site.mlp), self._x_dtype).contiguous()
         with self._model_precision():
             y = ranks.all_gather(site.mlp(x[None, ranks.share(len(x))])[0], len(x))
-        # Ranks on unlike hardware might round differently, and must not differ in their batch.
+        # Ranks on different hardware might round differently, but must drop the same tokens.
         sinks = ranks.all_reduce(
             outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu(), "MAX"
         )

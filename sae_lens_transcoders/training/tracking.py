@@ -18,7 +18,7 @@ from sae_lens_transcoders.training.trainer import Trainer
 
 @contextmanager
 def tracked(plan: Plan, runner_cfg: RunnerConfig, resumed_id: str | None) -> Iterator[str | None]:
-    """Gives the id of the run. One that resumes goes on logging to its checkpoint's."""
+    """Yields the id of the W&B run. A resumed run keeps the id in its checkpoint."""
     logger = plan.cfg.logger
     if not _logs(plan):
         yield resumed_id

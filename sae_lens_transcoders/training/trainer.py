@@ -40,7 +40,7 @@ class LearningRate:
         )
 
     def at(self, step: int) -> float:
-        """Steps must not go back."""
+        """`step` must never decrease from one call to the next."""
         while self._schedule.last_epoch < step:
             self._stand_in.step()
             self._schedule.step()
@@ -48,7 +48,7 @@ class LearningRate:
 
 
 class Trainer:
-    """Adam on the share of y's variance that is left unexplained, plus any sparsity penalty."""
+    """Adam on the fraction of variance unexplained (FVU) of y, plus any sparsity penalty."""
 
     def __init__(self, module: TrainingTranscoder, cfg: RunSettings) -> None:
         self.module, self.cfg = module, cfg
@@ -117,10 +117,11 @@ class Trainer:
         self._idle_steps.add_(1).masked_fill_(counts > 0, 0)
 
     def _revive(self, u: Tensor, error: Tensor, code: Code) -> None:
-        """Aim each dead feature at one of the tokens that are explained worst.
+        """Resample each dead feature from one of the tokens with the largest error.
 
-        Its bias lets it fire about as often as others do, and its decoder row goes part of the way
-        to the error on those tokens.
+        Its encoder row points at that token, and its bias makes it fire about as often as other
+        features do. Its decoder row is a quarter of the least-squares fit to the error on the
+        tokens where it then fires.
         """
         module, ranks = self.module, self.module.ranks
         all_dead = self.dead_features.nonzero()[: len(u) // 4, 0]
@@ -141,7 +142,7 @@ class Trainer:
         bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
         acts = strongest + bias[:, None]
         fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
-        # One that would still be a copy of another feature waits for the next turn.
+        # A feature that would duplicate another stays dead until the next revival.
         sketches = ranks.all_gather(sketch(fit))
         is_copy = ranks.all_reduce(repeats_any(sketches, module.W_dec), "MAX")
         is_new = ~(is_copy | repeats_earlier(sketches))
@@ -179,7 +180,7 @@ class Trainer:
             )
 
     def metrics(self) -> dict[str, float]:
-        """Of the last step, before its update, under the names that SAELens logs."""
+        """The last step's metrics, from before its update, under the names that SAELens logs."""
         metrics = {name: float(value) for name, value in self._last.items()}
         if self._last:
             fit = Reconstruction()
