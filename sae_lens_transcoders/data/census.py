@@ -1,4 +1,4 @@
-"""Count what a source holds, so that a user can see that it was read as they meant it."""
+"""Count the rows and tokens of a source, so that a user can check that it was read as intended."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,10 +10,12 @@ from sae_lens_transcoders.data.documents import Document
 
 @dataclass
 class Census:
+    """Running counts of what has been read from one source. `str()` gives a one-line summary."""
+
     shapes: Counter[str] = field(default_factory=Counter)
-    """Rows, by their shape."""
+    """The number of rows of each shape, such as "text", "messages" or "Hermes"."""
     totals: Counter[str] = field(default_factory=Counter)
-    """Of turns, calls, tools, tokens, repeated tokens and skipped rows."""
+    """The numbers of turns, calls, tools, tokens, repeated prefix tokens and skipped rows."""
 
     def add(self, document: Document) -> None:
         self.shapes[document.content.shape] += 1

@@ -1,4 +1,4 @@
-"""Turn a conversation into the tokens that one model reads, whole or not at all."""
+"""Tokenize a conversation with a model's chat template, and raise if any part of it is dropped."""
 
 import inspect
 import json
@@ -17,19 +17,27 @@ from sae_lens_transcoders.data.omissions import omitted_parts
 from sae_lens_transcoders.models.prefix import common_length
 
 DEFAULT_DATE = "2026-05-05"
-"""What a template takes for today. It is the date in the release's own prompts."""
+"""The date that templates get as today's. It is the date in the release's own prompts."""
 _GRANITE_CALL = "<|tool_call|>"
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-"""How a template asks for the date. transformers lets no function be passed in its place."""
-_NOT_VARIABLES = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
-_NOT_VARIABLES -= {"documents"}
+_STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+"""A template's call for the current date.
+
+transformers does not let us pass our own `strftime_now`, so we replace the call in the template's
+source.
+"""
+_RESERVED_KWARGS = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
+_RESERVED_KWARGS -= {"documents"}
 
 
 class ChatTemplate:
-    """A model's template, with the forms that it leaves to its caller, and a fixed date."""
+    """A tokenizer's chat template, with a fixed date so that rendering is reproducible.
+
+    It also does the formatting that some templates leave to their caller: Granite 3's tool calls,
+    developer turns, and what Mistral's tokenizer requires.
+    """
 
     def __init__(self, tokenizer: Any, date: str | None = None, **variables: Any) -> None:
-        """`variables` are defaults, which a row's `chat_template_kwargs` outrank."""
+        """`variables` are default template variables. A row's `chat_template_kwargs` win."""
         try:
             self._today = datetime.fromisoformat(str(date or DEFAULT_DATE))
         except ValueError:
@@ -39,10 +47,10 @@ class ChatTemplate:
         self._source = "" if self._is_mistral else str(tokenizer.chat_template or "")
 
     def tokens(self, conversation: Conversation) -> list[int]:
-        """If the model is to speak next, they end where its answer would start."""
+        """The token ids, ending in the generation prompt if the assistant is to speak next."""
         if not (self._source or self._is_mistral):
             raise ValueError("it is a conversation, but the model's tokenizer has no chat template")
-        if reserved := _NOT_VARIABLES & set(conversation.options):
+        if reserved := _RESERVED_KWARGS & set(conversation.options):
             raise ValueError(f"`chat_template_kwargs` cannot set {min(reserved)}")
         tokens = self._unchecked_tokens(conversation)
         if omitted := omitted_parts(conversation, self._text):
@@ -59,12 +67,17 @@ class ChatTemplate:
             return mistral.turn_starts(self.tokenizer, tokens)
         starts = []
         for at in (at for at, token in enumerate(tokens) if token in self._first_tokens):
-            lengths = [len(one) for one in self._openings if tokens[at : at + len(one)] == one]
+            lengths = [
+                len(one) for one in self._assistant_headers if tokens[at : at + len(one)] == one
+            ]
             starts += [at + max(lengths) - 1] if lengths else []
         return starts
 
     def user_turn_pattern(self) -> re.Pattern[str] | None:
-        """Finds the user's turns in rendered text, by the marks that are around them."""
+        """A regex that captures each user turn in rendered text, or None if we cannot make one.
+
+        The delimiters are found by rendering a dummy dialogue.
+        """
         try:
             two, three = (self._text(_dialogue(*["@0@", "@1@", "@2@"][:n]), False) for n in (2, 3))
         except ValueError:  # no template, so nothing was rendered by one
@@ -77,8 +90,12 @@ class ChatTemplate:
         return re.compile(f"{re.escape(opening)}(.*?)(?:{ending}|$)", re.DOTALL)
 
     @cached_property
-    def _openings(self) -> list[list[int]]:
-        """Of an assistant's turn. With thinking, a coming, a last and an earlier one all differ."""
+    def _assistant_headers(self) -> list[list[int]]:
+        """The token sequences that can open an assistant turn.
+
+        In a thinking model's template, the generation prompt, the last turn and earlier turns each
+        open differently.
+        """
         try:
             n_before = len(self.encode(self._text(_dialogue("a"), False)))
             openings = [self._unchecked_tokens(_dialogue("a"))[n_before:]]
@@ -91,7 +108,7 @@ class ChatTemplate:
 
     @cached_property
     def _first_tokens(self) -> set[int]:
-        return {opening[0] for opening in self._openings}
+        return {opening[0] for opening in self._assistant_headers}
 
     def _unchecked_tokens(self, conversation: Conversation) -> list[int]:
         rendered = self._rendered(conversation, True)
@@ -106,20 +123,22 @@ class ChatTemplate:
         if "developer" not in self._source:
             messages = _developer_as_system(messages)
         if _GRANITE_CALL in self._source and "tool_calls" not in self._source:
-            messages = list(map(_with_granites_calls, messages))
+            messages = list(map(_with_granite_calls, messages))
         try:
             if self._is_mistral:
                 return mistral.tokens_of(self.tokenizer, replace(conversation, messages=messages))
             source = self.tokenizer.get_chat_template(tools=conversation.tools or None)
             text = self.tokenizer.apply_chat_template(
                 messages,
-                chat_template=_CLOCK.sub(lambda call: repr(self._today.strftime(call[2])), source),
+                chat_template=_STRFTIME_NOW.sub(
+                    lambda call: repr(self._today.strftime(call[2])), source
+                ),
                 tools=conversation.tools or None,
                 add_generation_prompt=may_prompt and messages[-1]["role"] != "assistant",
                 tokenize=False,
                 **self._variables | conversation.options,
             )
-            text.encode()  # half a surrogate pair passes JSON, but no tokenizer
+            text.encode()  # raises on a lone surrogate, which JSON allows and tokenizers do not
         except Exception as error:  # a template can raise anything
             raise ValueError(f"the chat template refuses it ({error!s:.300})") from None
         return text
@@ -131,7 +150,10 @@ def _dialogue(*texts: str) -> Conversation:
 
 
 def _developer_as_system(messages: list[Message]) -> list[Message]:
-    """It joins any system turn beside it, since many templates take only one."""
+    """Merge developer turns and adjacent system turns into one system turn.
+
+    Many templates accept only one system turn.
+    """
     result = []
     for _, neighbours in groupby(messages, key=lambda m: m["role"] in ("system", "developer")):
         group = list(neighbours)
@@ -141,8 +163,11 @@ def _developer_as_system(messages: list[Message]) -> list[Message]:
     return result
 
 
-def _with_granites_calls(message: Message) -> Message:
-    """Granite 3's template prints only the content, at whose end the model writes its calls."""
+def _with_granite_calls(message: Message) -> Message:
+    """Append the tool calls to the content, in the form that Granite 3 writes them.
+
+    Its template renders only `content`, and ignores `tool_calls`.
+    """
     if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
         return message
     written = json.dumps(calls, ensure_ascii=False, separators=(",", ":"), default=str)

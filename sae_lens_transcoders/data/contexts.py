@@ -1,7 +1,7 @@
-"""Cut a source into the contexts that the model reads.
+"""Split a source into contexts: the token sequences that the model is run on.
 
-Text is packed into contexts of equal length. A row of token ids is cut to that length but not
-packed. A conversation is one context, whole and alone.
+Text is packed into contexts of equal length. A row of token ids is split at that length, but not
+packed with other rows. A conversation is one context, never split or packed.
 """
 
 import weakref
@@ -30,7 +30,7 @@ class Context(NamedTuple):
     tokens: list[int]
     is_conversation: bool = False
     n_repeated: int = 0
-    """How many of its first tokens an earlier conversation of this pass also started with."""
+    """The length of the prefix that it shares with an earlier conversation in this pass."""
 
 
 def start_token(tokenizer: Any) -> int | None:
@@ -42,12 +42,12 @@ LAYOUT_SETTINGS = (
     *("context_size", "prepend_bos", "sequence_separator_token", "disable_concat_sequences"),
     *("use_chat_formatting", "seqpos_slice", "exclude_special_tokens"),
 )
-"""SAELens's names for what a layout is made from. A transcoder keeps them in its metadata."""
+"""The SAELens settings that define a `Layout`. A transcoder stores them in its metadata."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How documents become contexts, and which of their tokens count."""
+    """How documents are split into contexts, and which tokens count in training and metrics."""
 
     tokenizer: Any
     context_size: int
@@ -69,7 +69,10 @@ class Layout:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any], tokenizer: Any, limit: int) -> "Layout":
-        """`limit` is the model's number of positions. Only `context_size` must be given."""
+        """Build from SAELens's settings, of which only `context_size` is required.
+
+        `limit` is the model's maximum sequence length.
+        """
         separator = settings.get("sequence_separator_token", "bos")
         excluded = settings.get("exclude_special_tokens") or []
         return cls(
@@ -92,7 +95,7 @@ class Layout:
         return ChatTemplate(self.tokenizer, self.date)
 
     def document_in(self, row: Row, source: Source, census: Census) -> Document | None:
-        """Adds it to the census. None for a bad row that the source says to skip."""
+        """Tokenize a row and add it to `census`. None for a bad row under `bad_rows=skip`."""
         with unless_bad(source, census.add_skipped), naming(row):
             document = read_document(row, self.template, self.text_as_chat)
             if document.kind == "conversation" and len(document.tokens) > self.max_positions:
@@ -105,10 +108,10 @@ class Layout:
         return None
 
     def counted(self, context: Context, left_out: Counter[str]) -> Tensor:
-        """(position,): which tokens count. Adds the others to `left_out`, by reason."""
+        """A mask (position,) of the tokens that count. Tallies the rest in `left_out` by reason."""
         tokens = torch.tensor(context.tokens)
         reasons = {"first_position": torch.arange(len(tokens)) == 0}
-        if not context.is_conversation:  # where these same ids mark the turns
+        if not context.is_conversation:  # in a conversation, these ids may delimit turns
             reasons["bos"] = _among(tokens, start_token(self.tokenizer), self.separator)
             reasons["padding"] = _among(tokens, self.tokenizer.pad_token_id)
         reasons["repeated"] = torch.arange(len(tokens)) < context.n_repeated
@@ -127,14 +130,14 @@ def _among(tokens: Tensor, *ids: int | None) -> Tensor:
 
 
 class ContextStream:
-    """One pass over a source, which can be saved and taken up again at any context."""
+    """One pass over the contexts of a source. It can be checkpointed after any context."""
 
     def __init__(self, source: Source, layout: Layout, held_out: HeldOutPrompts | None = None):
         self.source, self._layout, self._held_out = source, layout, held_out
         self.rows_read = self.rows_left_out = 0
         self.census = Census()
         self._rows = source.__iter__()
-        weakref.finalize(self, self._rows.close)  # at exit, while `datasets` is still whole
+        weakref.finalize(self, self._rows.close)  # at exit, before `datasets` is torn down
         self._last_row: Row | None = None
         self._last_checksum: int | None = None
         self._ready: deque[Context] = deque()
@@ -149,7 +152,7 @@ class ContextStream:
             if (row := next(self._rows, None)) is not None:
                 self._read(row)
             elif self._open:
-                self._close()
+                self._finish_context()
             else:
                 raise StopIteration
         return self._ready.popleft()
@@ -178,7 +181,7 @@ class ContextStream:
             raise ValueError(f"{self.source} has changed since the checkpoint was written.")
 
     def _checksum(self) -> int:
-        if self._last_checksum is None:  # once a row, since a run takes its state at every step
+        if self._last_checksum is None:  # cached: training calls `state_dict` at every step
             fields = self._last_row and self._last_row.fields
             self._last_checksum = zlib.crc32(ascii(fields).encode())
         return self._last_checksum
@@ -217,17 +220,20 @@ class ContextStream:
             self._open += tokens[done : done + room]
             done += room
             if len(self._open) == layout.context_size:
-                self._close()
+                self._finish_context()
         if self._open and not layout.pack:
-            self._close()
+            self._finish_context()
 
-    def _close(self) -> None:
+    def _finish_context(self) -> None:
         self._ready.append(Context(self._open))
         self._open = []
 
 
 def _without_left_padding(tokens: list[int], tokenizer: Any) -> list[int]:
-    """The model is given no attention mask, so real tokens must not come after padding."""
+    """Strip leading padding, because the model is given no attention mask.
+
+    If the pad token is also the start token, one is kept.
+    """
     pad = tokenizer.pad_token_id
     real = list(dropwhile(lambda token: token == pad, tokens))
     return [pad, *real] if tokens[0] == pad == start_token(tokenizer) else real

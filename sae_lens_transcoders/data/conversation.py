@@ -1,4 +1,4 @@
-"""The one form into which every shape of conversation is read."""
+"""The common representation that every conversation format is converted to."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,10 +18,10 @@ _CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 
 @dataclass(frozen=True)
 class Conversation:
-    """In the OpenAI shape that chat templates take, but with nothing left to interpret.
+    """A conversation in the OpenAI format that chat templates take, fully parsed and normalised.
 
-    A message has a `role` (system, developer, user, assistant or tool) and text as its `content`.
-    An assistant's may have `tool_calls`, whose `arguments` are objects. A tool's has the
+    A message has a `role` (system, developer, user, assistant or tool) and a string `content`. An
+    assistant message may have `tool_calls`, whose `arguments` are dicts. A tool message has the
     `tool_call_id` and `name` of the call that it answers, if there is one.
     """
 
@@ -36,6 +36,7 @@ class Conversation:
 
 
 def read_call(call: Any) -> dict[str, Any]:
+    """Convert a tool call in any known format to OpenAI's, with its arguments parsed."""
     call = decoded(call, "a tool call")
     match call:
         case {"function": {"name": str()} as inner, **outer}:
@@ -60,12 +61,15 @@ def read_call(call: Any) -> dict[str, Any]:
 
 
 def read_calls(calls: Any) -> list[dict[str, Any]]:
-    """From one, or from a list."""
+    """Like `read_call`, for one call, a list of calls or None."""
     return [read_call(call) for call in _listed(decoded(calls, "`tool_calls`"))]
 
 
 def merged_calls(*lists: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A log may keep one call in two forms, so a later list adds only the calls that are new."""
+    """Concatenate lists of calls, skipping any call that an earlier list already has.
+
+    A log may record the same call in two forms.
+    """
     calls: list[dict[str, Any]] = []
     for listed in lists:
         known = [call["function"] for call in calls]
@@ -78,7 +82,7 @@ def read_tools(tools: Any) -> list[Tool]:
 
 
 def merged_tools(*lists: list[Tool]) -> list[Tool]:
-    """A later list adds the tools whose names are new."""
+    """Concatenate lists of tools, skipping any tool whose name an earlier list already has."""
     tools: list[Tool] = []
     for listed in lists:
         known = {str(tool.get("function", tool).get("name", tool)) for tool in tools}
@@ -92,7 +96,7 @@ def _tool(tool: Any) -> Tool:
     if "function" in tool:
         if not isinstance(function := decoded(tool["function"], "a tool"), dict):
             raise ValueError("a tool's `function` is not an object")
-        tool = tool | {"function": (function := dict(function))}  # the row stays as it is
+        tool = tool | {"function": (function := dict(function))}  # copied, to leave the row as is
     elif "name" in tool:
         names = {"input_schema": "parameters", "inputSchema": "parameters"}
         function = {names.get(k, k): v for k, v in tool.items() if k != "type" and v is not None}
@@ -111,10 +115,11 @@ def _listed(value: Any) -> list[Any]:
 
 
 def linked(messages: list[Message]) -> list[Message]:
-    """Calls join the assistant's turn before them, and each result is tied to its call.
+    """Merge tool calls into a preceding assistant turn, and match each result to its call.
 
-    Logs repeat ids or have none, so each call gets one by its place. It keeps its own only if that
-    already has the nine letters or digits that Mistral's models need.
+    Logs may repeat call ids or omit them, so each call gets an id derived from its position. It
+    keeps its own id only if that is unique and has the nine letters or digits that Mistral
+    requires.
     """
     result: list[Message] = []
     unanswered: list[tuple[Any, dict[str, Any]]] = []
@@ -124,19 +129,19 @@ def linked(messages: list[Message]) -> list[Message]:
             message["tool_calls"] = [call | {"id": _new_id(call["id"], used)} for call in calls]
             new = list(zip((call["id"] for call in calls), message["tool_calls"], strict=True))
             if result and result[-1]["role"] == "assistant":
-                message, new = _joined(result.pop(), message), unanswered + new
+                message, new = _merged_turns(result.pop(), message), unanswered + new
             unanswered = new
         elif message["role"] != "tool":
             unanswered = unanswered if result and result[-1]["role"] == message["role"] else []
         elif unanswered:
-            call = unanswered.pop(_answered_by(message, unanswered))[1]
+            call = unanswered.pop(_index_of_call(message, unanswered))[1]
             message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
         result.append(message)
     return _results_in_order(result)
 
 
 def _results_in_order(messages: list[Message]) -> list[Message]:
-    """That of their calls, since most templates print no ids."""
+    """Sort consecutive tool results into the order of their calls: most templates print no ids."""
     calls = (call for message in messages for call in message.get("tool_calls", ()))
     places = {call["id"]: place for place, call in enumerate(calls)}
     return [
@@ -149,19 +154,19 @@ def _results_in_order(messages: list[Message]) -> list[Message]:
 
 
 def _new_id(own: Any, used: set[str]) -> str:
-    is_fit = isinstance(own, str) and _CALL_ID.fullmatch(own) and own not in used
-    used.add(new := own if is_fit else sha256(b"%d" % len(used)).hexdigest()[:9])
+    is_valid = isinstance(own, str) and _CALL_ID.fullmatch(own) and own not in used
+    used.add(new := own if is_valid else sha256(b"%d" % len(used)).hexdigest()[:9])
     return new
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _merged_turns(first: Message, second: Message) -> Message:
     text = "\n".join(filter(None, (first["content"], second["content"])))
     calls = [*first.get("tool_calls", ()), *second["tool_calls"]]
     return first | second | {"content": text, "tool_calls": calls}
 
 
-def _answered_by(result: Message, unanswered: list[tuple[Any, dict[str, Any]]]) -> int:
-    """By id, or else by name, or else the first."""
+def _index_of_call(result: Message, unanswered: list[tuple[Any, dict[str, Any]]]) -> int:
+    """Which unanswered call a result belongs to: matched by id, else by name, else the first."""
     own_id, name = result.get("tool_call_id"), result.get("name")
     by_id = [i for i, (call_id, _) in enumerate(unanswered) if call_id == own_id is not None]
     by_name = [i for i, (_, call) in enumerate(unanswered) if call["function"]["name"] == name]

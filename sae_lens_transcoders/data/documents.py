@@ -1,4 +1,4 @@
-"""What a row holds: text, a conversation, or token ids."""
+"""Work out whether a row holds text, a conversation or token ids, and tokenize it."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -21,17 +21,21 @@ from sae_lens_transcoders.data.shapes.columns import (
 _TOKEN_COLUMNS = ("tokens", "input_ids")
 _TEXT_COLUMNS = ("text", "problem", "prompt")
 _CONTROL_TOKEN = re.compile(r"\s*(<\|[^|]+\|>|<s>|<bos>|<start_of_turn>|\[INST]|\[SYSTEM_PROMPT])")
-"""What a rendered prompt starts with."""
+"""Matches the start of a prompt that has already been through a chat template."""
 
 
 class Content(NamedTuple):
+    """What a row holds, before tokenization. `shape` names the format that was detected."""
+
     shape: str
     value: Conversation | str | list[int]
     is_conversation: bool = False
-    """Also as rendered text, or as token ids."""
+    """Also true for a conversation that is given as rendered text or as token ids."""
 
 
 class Document(NamedTuple):
+    """A row's content and its token ids."""
+
     content: Content
     tokens: list[int]
 
@@ -44,7 +48,7 @@ class Document(NamedTuple):
 
 @contextmanager
 def naming(row: Row) -> Iterator[None]:
-    """Put the row's place in front of any complaint about it."""
+    """Prefix errors raised in the block with the row's location, such as its file and line."""
     try:
         yield
     except (RecursionError, ValueError) as error:
@@ -53,7 +57,7 @@ def naming(row: Row) -> Iterator[None]:
 
 @contextmanager
 def unless_bad(source: Source, on_skip: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Around the reading of one row, whose complaint ends the block if the source says to skip."""
+    """Wrap the reading of one row. Under `bad_rows=skip`, a ValueError just calls `on_skip`."""
     try:
         yield
     except ValueError as error:
@@ -72,14 +76,18 @@ def read_document(row: Row, template: ChatTemplate, text_as_chat: bool = False) 
     if isinstance(value, str):
         _require_readable(value)
         if content.is_conversation:
-            _require_own_marks(value, template)
+            _require_own_control_token(value, template)
         return Document(content, template.encode(value))
     _require_readable("".join(message["content"] for message in value.messages))
     return Document(content, template.tokens(value) if value.messages else [])
 
 
 def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Content:
-    """Token ids outrank a conversation, that a rendered `prompt`, and that plain text."""
+    """Detect what a row holds.
+
+    If it has several of these, the first wins: token ids, a conversation, a rendered `prompt`,
+    plain text.
+    """
     fields = row.readable_fields
     tokens = next((fields[name] for name in _TOKEN_COLUMNS if name in fields), None)
     is_words = (
@@ -87,7 +95,8 @@ def read_content(row: Row, tokenizer: Any, text_as_chat: bool = False) -> Conten
         and isinstance(tokens, list)
         and any(isinstance(t, str) for t in tokens[:1])
     )
-    if tokens is not None and not isinstance(tokens, int) and not is_words:  # nor a count
+    # A `tokens` column may also hold a token count, or a list of words.
+    if tokens is not None and not isinstance(tokens, int) and not is_words:
         has_turns = any(fields.get(name) for name in TURN_COLUMNS)
         return Content("token ids", _ids(row, tokens, len(tokenizer)), has_turns)
     if is_rendered(prompt := fields.get("prompt")) and not isinstance(answer_in(fields), str):
@@ -124,7 +133,7 @@ def is_rendered(text: Any) -> bool:
     return isinstance(text, str) and bool(_CONTROL_TOKEN.match(text))
 
 
-def _require_own_marks(text: str, template: ChatTemplate) -> None:
+def _require_own_control_token(text: str, template: ChatTemplate) -> None:
     mark = _CONTROL_TOKEN.findall(text[:1000])[0]
     if is_mistral(template.tokenizer):
         raise ValueError("Mistral's control tokens cannot be read from text: give messages or ids")
@@ -135,7 +144,7 @@ def _require_own_marks(text: str, template: ChatTemplate) -> None:
 def _require_readable(text: str) -> None:
     if len(text) > MAX_ROW_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_ROW_CHARACTERS:,} characters: split it")
-    text.encode()  # raises on half a surrogate pair, which JSON allows and tokenizers do not
+    text.encode()  # raises on a lone surrogate, which JSON allows and tokenizers do not
 
 
 def _ids(row: Row, tokens: Any, vocabulary: int) -> list[int]:
@@ -155,7 +164,7 @@ def token_texts(tokenizer: Any, tokens: Sequence[int]) -> list[str]:
     """Each token's text. A character that spans several tokens belongs to the last of them."""
     texts, start, done = [], 0, 0
     for end in range(1, len(tokens) + 1):
-        # From the piece before, since some tokenizers drop a space at the start.
+        # Decode from the previous piece on, since some tokenizers drop a leading space.
         before, text = (tokenizer.decode(tokens[start:stop]) for stop in (done, end))
         if text.endswith("\ufffd") and end - done < 4 and end < len(tokens):
             texts.append("")

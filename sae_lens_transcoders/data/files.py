@@ -1,4 +1,4 @@
-"""The values in one file of data, each with the place that an error should name.
+"""Stream the rows of one data file, each with its location for error messages.
 
 Only Parquet goes through Arrow. `datasets` would merge the schemas of all JSON rows, which reorders
 their keys and turns 5 into 5.0, and so changes what the model reads.
@@ -20,7 +20,7 @@ from sae_lens_transcoders.data.literals import json_values
 
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_LINE_CHARACTERS = 7 * MAX_ROW_CHARACTERS
-"""JSON may spell a character with six."""
+"""Leaves room for JSON's escapes, which take six characters for one."""
 MAX_JSON_CHARACTERS = 2**29
 """A .json file has to be parsed whole."""
 MAX_PARAGRAPH_CHARACTERS = 100_000
@@ -32,19 +32,22 @@ Values = Iterator[tuple[str, Any]]
 
 
 class Unreadable(NamedTuple):
-    """In the place of a row's value, so that the rest of the file can still be read."""
+    """Yielded instead of a row that cannot be parsed, so that reading can continue."""
 
     cause: str
 
 
 def file_type(name: str) -> str:
-    """Its suffix in lower case, before any for compression."""
+    """The file's suffix in lower case, ignoring any compression suffix such as `.gz`."""
     path = PurePath(name.lower())
     return (path.with_suffix("") if path.suffix in _CODECS else path).suffix
 
 
 def read_file(name: str, by_line: bool = False) -> Values:
-    """`name` may be a URL. A .txt file gives paragraphs, or if `by_line`, lines."""
+    """Yield (location, value) for each row. `name` may be a URL.
+
+    A row of a .txt file is a paragraph, or with `by_line` a line.
+    """
     if (kind := file_type(name)) not in FILE_TYPES:
         raise ValueError(f"{name} is not one of {', '.join(FILE_TYPES)}, plain or compressed.")
     with fsspec.open(name, expand=False).open() if "://" in name else open(name, "rb") as raw:  # noqa: PTH123
@@ -63,7 +66,10 @@ def read_file(name: str, by_line: bool = False) -> Values:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all others, as nulls that the data never had."""
+    """Drop null fields, except `text` and `content`.
+
+    Arrow gives all rows one schema, so it fills the keys that a row never had with nulls.
+    """
     if isinstance(value, dict):
         return {
             key: without_nulls(item)
@@ -126,7 +132,7 @@ def _paragraphs(lines: Values) -> Values:
 
 
 def _json_rows(file: IO[str], name: str) -> Values:
-    """The rows of an array, or one value after another. Those on a line each are streamed."""
+    """Read a JSON array, or concatenated JSON values. A file of one object a line is streamed."""
     text = file.readline(MAX_LINE_CHARACTERS)
     if text.startswith("{") and isinstance(_json_line(text), dict):
         for number, line in enumerate(chain([text], _lines(file, name)), 1):

@@ -1,8 +1,8 @@
-"""Recognise training rows that repeat an evaluation prompt.
+"""Detect training rows that repeat a held-out prompt.
 
-Only what the user asks is compared, word by word and without regard to case or punctuation, so a
-shared system prompt or tool schema is no repeat. Two requests match if they are equal, or if one
-contains the other and that one is long enough to be distinctive.
+Only the user's turns are compared, word by word and ignoring case and punctuation, so a shared
+system prompt or tool schema does not count as a repeat. Two requests match if they are equal, or if
+one contains the other and the shorter has at least `DISTINCTIVE_WORDS` words.
 """
 
 import re
@@ -24,6 +24,8 @@ _WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
 
 class HeldOutPrompts:
+    """The user requests of the held-out sources, indexed by word n-gram for fast matching."""
+
     def __init__(self, sources: Iterable[Data | Source], tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._user_turns = ChatTemplate(tokenizer).user_turn_pattern()
@@ -52,18 +54,19 @@ class HeldOutPrompts:
         if not requests:
             return False
         self._whole_prompts.add("".join(requests))
-        # Other turns are follow-ups, such as "yes, go ahead", that unrelated conversations share.
+        # Index only the first and the longest turn. The others tend to be follow-ups, such as
+        # "yes, go ahead", that unrelated conversations share.
         for request in {requests[0], max(requests, key=len)}:
-            for phrase in _phrases(request):
+            for phrase in _ngram_hashes(request):
                 self._requests_by_phrase[phrase].add(request)
         return True
 
     def _overlaps(self, request: str) -> bool:
-        near = set().union(*(self._requests_by_phrase.get(p, ()) for p in _phrases(request)))
+        near = set().union(*(self._requests_by_phrase.get(p, ()) for p in _ngram_hashes(request)))
         return any(held_out in request or request in held_out for held_out in near)
 
     def _requests(self, content: Content) -> list[str]:
-        """The user's turns, each as its words between single spaces."""
+        """The user's turns, normalised to case-folded words with a single space around each."""
         if isinstance(value := content.value, Conversation):
             turns = [m["content"] for m in value.messages if m["role"] == "user"]
         else:
@@ -74,7 +77,7 @@ class HeldOutPrompts:
 
 
 def _prompts(row: Row) -> list[Row]:
-    """A pair's two prompts, or else the row itself. Beside a `text`, a `prompt` counts too."""
+    """A pair's two prompts, or else the row. With both `prompt` and `text`, also each alone."""
     if sides := sides_in(row):
         return [side_of(row, side) for side in sides]
     if {"prompt", "text"} <= set(row.fields):
@@ -82,7 +85,7 @@ def _prompts(row: Row) -> list[Row]:
     return [row]
 
 
-def _phrases(request: str) -> Iterator[int]:
+def _ngram_hashes(request: str) -> Iterator[int]:
     words = request.split()
     for start in range(len(words) - DISTINCTIVE_WORDS + 1):
         yield hash(tuple(words[start : start + DISTINCTIVE_WORDS]))

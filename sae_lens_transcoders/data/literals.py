@@ -1,4 +1,4 @@
-"""Values that a data set wrote as text: JSON, or Python's spelling of it, or a mixture."""
+"""Parse values that a data set stores as strings: JSON, Python literals, or a mix of the two."""
 
 import ast
 import json
@@ -18,11 +18,11 @@ def parse_json(text: str | bytes, place: str) -> Any:
 
 
 def parse_literal(text: str, what: str) -> Any:
-    """Nothing in the text is run."""
+    """Parse JSON or a Python literal, without executing anything. `what` names it in errors."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+        with warnings.catch_warnings(action="ignore"):  # about invalid escape sequences
             tree = ast.parse(text.strip(), mode="eval")
         return json.loads(json.dumps(ast.literal_eval(_JsonNames().visit(tree))))
     except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
@@ -30,14 +30,14 @@ def parse_literal(text: str, what: str) -> Any:
 
 
 def decoded(value: Any, what: str) -> Any:
-    """A value that may have been encoded as text, even twice. Empty text is None."""
+    """Parse a value for as long as it is a string, since some are encoded twice. Blank is None."""
     while isinstance(value, str):
         value = parse_literal(value, what) if value.strip() else None
     return value
 
 
 def json_values(text: str, start: int = 0) -> Iterator[tuple[Any, int]]:
-    """One value after another, each with the place where it ends."""
+    """Yield each of a series of concatenated JSON values, with the offset at which it ends."""
     decoder = json.JSONDecoder(strict=False)
     while (start := json.decoder.WHITESPACE.match(text, start).end()) < len(text):  # type: ignore[attr-defined]
         value, start = decoder.raw_decode(text, start)
@@ -49,5 +49,7 @@ def as_text(value: Any) -> str:
 
 
 class _JsonNames(ast.NodeTransformer):
+    """Lets a Python literal contain JSON's `true`, `false` and `null`."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(_JSON_NAMES[node.id]) if node.id in _JSON_NAMES else node

@@ -1,4 +1,4 @@
-"""Mistral's own tokenizer has rules in the place of a chat template. This meets them."""
+"""Adapt conversations to Mistral's tokenizer, which has strict rules and no chat template."""
 
 import re
 from functools import cache
@@ -15,18 +15,21 @@ def is_mistral(tokenizer: Any) -> bool:
 
 
 def tokens_of(tokenizer: Any, conversation: Conversation) -> list[int]:
-    """Its control tokens cannot be written as text, so it gives ids directly."""
+    """Tokenize straight to ids, because Mistral's control tokens cannot be written as text."""
     tools = [_tool(tool) for tool in conversation.tools]
     names = {tool["function"]["name"] for tool in tools}
     if len(names) < len({tool["function"]["name"] for tool in conversation.tools}):
         raise ValueError("two tools' names differ only in characters that Mistral does not allow")
-    return _agnostic(str(tokenizer._tokenizer_path)).apply_chat_template(
+    return _agnostic_tokenizer(str(tokenizer._tokenizer_path)).apply_chat_template(
         list(map(_message, conversation.messages)), tools=tools or None, return_dict=False
     )
 
 
 def turn_starts(tokenizer: Any, tokens: list[int]) -> list[int]:
-    """The assistant has no mark of its own. It speaks after a request, or after the last result."""
+    """The positions from which the model predicts the first token of an assistant turn.
+
+    No token opens such a turn. It follows the end of a user turn, or of the last tool result.
+    """
     marks = ["[/INST]", "[/TOOL_RESULTS]", "[INST]", "[TOOL_RESULTS]", "[SYSTEM_PROMPT]"]
     ids = tokenizer.convert_tokens_to_ids([*marks, "[AVAILABLE_TOOLS]"])
     pairs = enumerate(zip(tokens, [*tokens[1:], None], strict=True))
@@ -34,8 +37,8 @@ def turn_starts(tokenizer: Any, tokens: list[int]) -> list[int]:
 
 
 @cache
-def _agnostic(path: str) -> Any:
-    """By default it refuses a conversation that ends with the assistant's answer."""
+def _agnostic_tokenizer(path: str) -> Any:
+    """The tokenizer in "agnostic" mode: the default mode rejects a final assistant turn."""
     from transformers.tokenization_mistral_common import MistralCommonBackend  # a slow import
 
     return MistralCommonBackend(path, mode="agnostic")
@@ -44,7 +47,7 @@ def _agnostic(path: str) -> Any:
 def _message(message: Message) -> Message:
     result = {key: message[key] for key in _MESSAGE_KEYS if key in message}
     if "tool_calls" in result:
-        result["tool_calls"] = [_renamed(call) for call in result["tool_calls"]]
+        result["tool_calls"] = [_with_valid_name(call) for call in result["tool_calls"]]
     return result
 
 
@@ -54,9 +57,9 @@ def _tool(tool: Tool) -> Tool:
     function = with_json_schema(tool)["function"]
     known = {"name": function["name"], "description": function.get("description") or ""}
     known["parameters"] = function.get("parameters") or {}
-    return _renamed({"type": "function", "function": known})
+    return _with_valid_name({"type": "function", "function": known})
 
 
-def _renamed(item: dict[str, Any]) -> dict[str, Any]:
+def _with_valid_name(item: dict[str, Any]) -> dict[str, Any]:
     name = re.sub(r"[^a-zA-Z0-9_-]", "_", item["function"]["name"])[:64]
     return item | {"function": item["function"] | {"name": name}}

@@ -1,4 +1,4 @@
-"""Share out each batch among the sources."""
+"""Divide each batch among the sources, in proportion to their shares."""
 
 import math
 

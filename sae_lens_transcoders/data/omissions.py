@@ -1,7 +1,8 @@
-"""Find the parts of a conversation that a chat template leaves out without a word.
+"""Find the parts of a conversation that a chat template silently drops.
 
-The conversation is rendered again with a mark of its own in every part. A part whose mark does not
-change what the model reads does not reach the model. One rendering thus checks all of them.
+We insert a unique marker into every turn, call, tool and document, and render the conversation
+again. A part whose marker is missing from the output does not reach the model. One extra rendering
+checks all the parts.
 """
 
 import re
@@ -11,7 +12,7 @@ from typing import Any
 from sae_lens_transcoders.data.conversation import Conversation, Message, Tool
 
 _MARK = "Zq{}qZ"
-"""Fit for a function's name too."""
+"""Only letters and digits, so that it is also valid in a function name."""
 
 
 def omitted_parts(conversation: Conversation, render: Callable[[Conversation], str]) -> list[str]:
@@ -26,12 +27,14 @@ def omitted_parts(conversation: Conversation, render: Callable[[Conversation], s
 
 
 class _Marks:
+    """Inserts the markers. `parts[i]` describes the part that got marker i."""
+
     def __init__(self) -> None:
         self.parts: list[str] = []
 
     def message(self, number: int, message: Message) -> Message:
         marked = dict(message)
-        # At the end, since many templates drop the assistant's earlier reasoning on purpose.
+        # Mark the end: the start may be earlier reasoning, which many templates drop on purpose.
         if message["content"]:
             marked["content"] += self._new(f"turn {number} ({message['role']})")
         if "tool_calls" in message:

@@ -1,4 +1,4 @@
-"""Contrast pairs: a clean prompt, on which the model does something, and a corrupt one."""
+"""Contrast pairs: a clean prompt that triggers a behaviour, and a corrupt one that does not."""
 
 import math
 import random
@@ -36,7 +36,7 @@ _FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(
 
 @dataclass(frozen=True)
 class Pair:
-    """Both prompts as token ids, fully rendered. They may differ in length."""
+    """A clean and a corrupt prompt, as fully rendered token ids. They may differ in length."""
 
     id: str
     clean: list[int]
@@ -45,21 +45,25 @@ class Pair:
 
     @property
     def shared_start(self) -> int:
-        """How many tokens the two have in common at their start."""
+        """The length of the two prompts' common prefix, in tokens."""
         return common_length([self.clean, self.corrupt])
 
     @property
     def shared_end(self) -> int:
-        """And at their end, after the last token that differs."""
+        """The length of the two prompts' common suffix, in tokens."""
         return common_length([self.clean[::-1], self.corrupt[::-1]])
 
 
 def read_pairs(source: Data, tokenizer: Any, template_date: str | None = None) -> list[Pair]:
-    """Pairs from rows with `clean`, `corrupt` and optionally `split`, or from the authors' folders.
+    """Read contrast pairs, and split them into training and held-out pairs.
 
-    A prompt is rendered text, token ids, or a conversation in any shape, to which the row's own
-    `tools` and `system` apply. Nothing is added to text. If no row is held out, a fixed random
-    third of the unmarked is. `template_date` is what the chat template takes for today.
+    `source` has rows with `clean`, `corrupt` and optionally `split`, or is a folder with a
+    `manifest.jsonl`, as the MI4ToolCalling authors lay them out.
+
+    A prompt is rendered text, token ids, or a conversation in any supported shape, to which the
+    row's `tools` and `system` apply. No special tokens are added to text. If no row is marked as
+    held out, a fixed random third of the rows without a split is held out. `template_date` is the
+    date that the chat template gets as today's.
     """
     if isinstance(source, list | tuple) and all(isinstance(pair, Pair) for pair in source):
         return list(source)
@@ -74,7 +78,7 @@ def read_pairs(source: Data, tokenizer: Any, template_date: str | None = None) -
             pairs.append(Pair(str(name), clean, corrupt, False))
     if not any(splits):
         unlabelled = [i for i, held_out in enumerate(splits) if held_out is None]
-        # At random, since every nth would follow any cycle in the rows, such as the verbs'.
+        # Sample at random: every third row could line up with a cycle, such as that of the verbs.
         for i in random.Random(0).sample(unlabelled, math.ceil(HELD_OUT_SHARE * len(unlabelled))):
             splits[i] = True
     return [replace(pair, held_out=bool(held)) for pair, held in zip(pairs, splits, strict=True)]
@@ -89,7 +93,7 @@ def build_pairs(
     system: str | None = None,
     template_date: str | None = None,
 ) -> list[Pair]:
-    """One pair for each request, through the chat template. The verbs take turns.
+    """Build one pair for each request with the chat template, cycling through the verbs.
 
     A verb replaces `{verb}` in the request, or else goes in front of it.
     """
@@ -114,7 +118,7 @@ def build_pairs(
 
 
 def read_requests(source: Data) -> list[str]:
-    """The texts of a source, such as a .txt file with one on each line."""
+    """Read the requests for `build_pairs`, such as from a .txt file with one on each line."""
     requests = []
     for row in (lines := Source.of(source, by_line=True)):
         with unless_bad(lines), naming(row):
@@ -125,6 +129,7 @@ def read_requests(source: Data) -> list[str]:
 
 
 def pair_rows(data: Data | Source) -> Iterator[Row]:
+    """The rows of a source, or of its manifest if it is a folder that has one."""
     source = Source.of(data, by_line=True)
     if source.is_local:
         folder = Path(str(source.data)).expanduser()
@@ -135,6 +140,7 @@ def pair_rows(data: Data | Source) -> Iterator[Row]:
 
 
 def sides_in(row: Row) -> list[str]:
+    """Which of "clean" and "corrupt" the row has a prompt for."""
     return [side for side in ("clean", "corrupt") if {side, f"{side}_prompt"} & set(row.fields)]
 
 
@@ -145,7 +151,7 @@ def side_of(row: Row, side: str) -> Row:
     if side not in sides_in(row):
         raise ValueError(f"{row.place} has no `{side}` prompt, only {list(fields)}.")
     place, value = f"{row.place}, `{side}`", row.fields.get(side, row.fields.get(f"{side}_prompt"))
-    if isinstance(value, str) and re.fullmatch(r"\s*\[[\d,\s]+\]\s*", value):  # in a table's cell
+    if isinstance(value, str) and re.fullmatch(r"\s*\[[\d,\s]+\]\s*", value):  # ids in a CSV cell
         value = parse_json(value, place)
     elif is_list_of_turns(value):
         value = {"messages": value}
@@ -169,11 +175,12 @@ def _is_held_out(row: Row) -> bool | None:
 
 
 def pair_template(tokenizer: Any, date: str | None) -> ChatTemplate:
-    # A thinking model would otherwise open its answer with thoughts, and not with the token.
+    # A thinking model would otherwise start its answer with reasoning, not with the target token.
     return ChatTemplate(tokenizer, date, enable_thinking=False)
 
 
 def prompt_of(row: Row, side: str, template: ChatTemplate) -> Document:
+    """Tokenize one side of a pair, without any trailing padding."""
     prompt, tokenizer = side_of(row, side), template.tokenizer
     with naming(prompt):
         content, tokens = read_document(prompt, template)
@@ -192,7 +199,7 @@ def prompt_of(row: Row, side: str, template: ChatTemplate) -> Document:
 
 
 def _manifest_rows(source: Source) -> Iterator[Row]:
-    """A row names the files of its prompts, unless it holds them."""
+    """Yield a manifest's rows. A row without prompts gets them from the files that it names."""
     manifest = Path(str(source.data))
     for row in source:
         for side in () if sides_in(row) else ("clean", "corrupt"):
@@ -207,7 +214,10 @@ def _manifest_rows(source: Source) -> Iterator[Row]:
 
 
 def _first_file(name: str, *folders: Path) -> Path:
-    """A manifest is someone else's, so it may name only files below these folders."""
+    """Find `name` in the first folder that has it.
+
+    A manifest is untrusted, so absolute paths and `..` are refused.
+    """
     name = name.replace("\\", "/")
     if not Path(name).is_absolute() and ".." not in Path(name).parts:
         for folder in folders:

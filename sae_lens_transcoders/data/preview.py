@@ -1,4 +1,4 @@
-"""Rows as the model will read them."""
+"""Render rows as the model will read them, for the `preview` command."""
 
 import sys
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from sae_lens_transcoders.data.rows import Source
 def preview(
     source: Source, tokenizer: Any, date: str | None, census: Census
 ) -> Iterator[dict[str, Any]]:
-    """Text is shown before it is packed, and a pair as its two prompts."""
+    """Yield a record for each row, or two for a contrast pair. Text is shown before packing."""
     settings = {"context_size": sys.maxsize, "template_date": date}
     layout = Layout.from_settings(settings, tokenizer, sys.maxsize)
     for row in source:

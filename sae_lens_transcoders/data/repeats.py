@@ -1,7 +1,7 @@
-"""Find how much of a conversation repeats the start of an earlier one.
+"""Find the longest prefix that a conversation shares with an earlier one.
 
-Tokens with the same tokens before them have the same activations. In agent data that is most of
-them: the system prompt and the tool list. A trie of the conversations so far tells which.
+A shared prefix has the same activations every time. In agent data, most tokens are in one: the
+system prompt and the tool list. We find them with a trie of the conversations read so far.
 """
 
 from typing import Any
@@ -11,23 +11,25 @@ import torch
 from torch import Tensor
 
 CAPACITY = 2**22
-"""Distinct tokens in a trie. Two are kept, so a prefix is remembered for at least this many."""
+"""Distinct tokens in a full trie. Two tries are kept, so a prefix outlives about this many."""
 _HEADER = 3
 
 
 class SeenPrefixes:
+    """The prefixes seen recently. To bound memory, a full trie replaces the one before it."""
+
     def __init__(self) -> None:
         self._older, self._newer = _Trie(), _Trie()
 
     def add(self, tokens: list[int]) -> int:
-        """Remember the tokens, and return how many at their start were seen before."""
+        """Remember `tokens`, and return the length of their longest prefix that was seen before."""
         if self._newer.size >= CAPACITY:
             self._older, self._newer = self._newer, _Trie()
         array = np.array(tokens, np.int32)
         return max(self._older.match(array)[0], self._newer.add(array))
 
     def state_dict(self) -> list[Tensor]:
-        """Views, which later tokens leave as they are."""
+        """Views of the tries' arrays. They need no copy, because `add` only appends."""
         return [torch.from_numpy(trie.log[: trie.size]) for trie in (self._older, self._newer)]
 
     def load_state_dict(self, state: list[Tensor]) -> None:
@@ -35,9 +37,10 @@ class SeenPrefixes:
 
 
 class _Trie:
-    """Stored as a log that only grows. A branch is (parent, offset in it, length), then its tokens.
+    """A compressed trie of token sequences, stored in one append-only array, `log`.
 
-    A branch is known by its place in the log, and the root by -1.
+    Each branch is a header (parent branch, offset in the parent, length) followed by its tokens. A
+    branch's id is its index in the array, and the root's is -1.
     """
 
     def __init__(self, log: Any = ()) -> None:
@@ -47,7 +50,7 @@ class _Trie:
             self._index_next_branch()
 
     def match(self, tokens: np.ndarray) -> tuple[int, int, int]:
-        """How many tokens match, and the branch and the offset in it where they leave the trie."""
+        """The length of the longest match, and the branch and the offset at which it ends."""
         n_matched, branch, offset = 0, -1, 0
         while n_matched < len(tokens):
             if (child := self._branches.get((branch, offset, int(tokens[n_matched])))) is None:

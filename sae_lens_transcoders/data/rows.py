@@ -1,4 +1,4 @@
-"""Rows of a corpus, streamed, each with the place that an error should name."""
+"""Stream the rows of a corpus from files, the hub or memory, each with its location for errors."""
 
 import glob
 import math
@@ -34,9 +34,11 @@ Data = str | Path | Iterable[Any]
 
 
 class Row(NamedTuple):
+    """One row of a source. `place` locates it in error messages, as in "a.jsonl, line 3"."""
+
     place: str
     fields: dict[str, Any]
-    """By name in snake case, without those that are null. A null `text` is an empty one."""
+    """The columns, with snake_case names and without nulls. A null `text` becomes ""."""
     problem: str | None = None
     """Why the row cannot be read, if it cannot."""
 
@@ -48,7 +50,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, place: str, value: Any) -> "Row":
-        """From an object, or from a bare text, list of messages or list of token ids."""
+        """Build from a mapping, or from a bare string, list of messages or list of token ids."""
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, Unreadable):
             return cls(place, {}, value.cause)
@@ -67,16 +69,20 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A name may end in options, as in `org/name#subset=chat,split=test,bad_rows=skip`."""
+    """An iterable of `Row`s: where the data is, and how to read it.
+
+    `Source.of` parses options at the end of a name, as in
+    `org/name#subset=chat,split=test,bad_rows=skip`.
+    """
 
     data: Data
     subset: str | None = None
     split: str | None = None
     bad_rows: str = "refuse"
-    """Or "skip", for rows that cannot be read or rendered."""
+    """What to do with a row that cannot be read or rendered: "refuse" (raise) or "skip"."""
     streaming: bool = True
     by_line: bool = False
-    """Whether a row of a .txt file is a line, and not a paragraph."""
+    """Whether each line of a .txt file is a row. By default each paragraph is."""
 
     @classmethod
     def of(cls, data: "Data | Source", **settings: Any) -> "Source":
@@ -106,7 +112,7 @@ class Source:
 
     def __str__(self) -> str:
         name = str(self.data) if isinstance(self.data, str | Path) else "the data passed in"
-        choice = ",".join(f"{key}={value}" for key, value in self._choice().items())
+        choice = ",".join(f"{key}={value}" for key, value in self._selection().items())
         return f"{name}#{choice}" if choice else name
 
     def __iter__(self) -> Generator[Row]:
@@ -121,7 +127,7 @@ class Source:
 
     @property
     def is_local(self) -> bool:
-        """Whether it names something on disk, and so has an end that is soon reached."""
+        """Whether it names a local path, which is assumed small enough to read to the end."""
         if not isinstance(self.data, str | Path):
             return False
         path = Path(self.data).expanduser()
@@ -129,61 +135,61 @@ class Source:
         return looks_local or bool(re.search(r"[*?\[]", str(path))) or path.exists()
 
     def try_reading(self) -> None:
-        """So that a wrong path does not have to wait for a model."""
+        """Read the first row, so that a wrong path fails before a model is loaded."""
         row = next(iter(self), None)
         if row is not None and row.problem and self.bad_rows == "refuse":
             raise ValueError(f"{row.place}: {row.problem}.")
 
-    def _choice(self) -> dict[str, str]:
+    def _selection(self) -> dict[str, str]:
         return {key: str(value) for key in ("subset", "split") if (value := getattr(self, key))}
 
     def _local_rows(self, path: Path) -> Generator[Row]:
-        """A subset or a split picks files by their names, or if none has it, rows by a column."""
+        """Select a subset or split by file name, or by a column if no file name matches."""
         files, by_column = _files(path), {}
         if not files:
             raise FileNotFoundError(f"There is no file {self.data}.")
         root = path if path.is_dir() else Path(os.path.commonpath([file.parent for file in files]))
         names = {file: file.relative_to(root).parts for file in files}
-        for key, value in self._choice().items():
-            is_named = _names_split if key == "split" else _names_subset
+        for key, value in self._selection().items():
+            is_named = _matches_split if key == "split" else _matches_subset
             if named := [file for file in files if is_named(names[file], value.lower())]:
                 files = named
             else:
                 by_column[key] = value
         values = (value for file in files for value in read_file(str(file), self.by_line))
         has_splits = any(_split_of(names[file]) for file in files)
-        return self._chosen(values, by_column, None if has_splits else "train")
+        return self._filtered(values, by_column, None if has_splits else "train")
 
     def _hub_rows(self, name: str) -> Generator[Row]:
         split = self.split or "train"
         table = datasets.load_dataset(name, self.subset, split=split, streaming=self.streaming)
         if table.info.builder_name != "json" or not self.streaming:
-            return self._chosen(self._numbered(table), {})
+            return self._filtered(self._numbered(table), {})
         files = datasets.load_dataset_builder(name, self.subset).config.data_files[split]
         if not all(file_type(file) in FILE_TYPES for file in files):
-            return self._chosen(self._numbered(table), {})
-        return self._chosen((value for file in files for value in read_file(file)), {})
+            return self._filtered(self._numbered(table), {})
+        return self._filtered((value for file in files for value in read_file(file)), {})
 
     def _table_rows(self, table: Any) -> Generator[Row]:
-        by_column = self._choice()
+        by_column = self._selection()
         if isinstance(table, _SPLITS):
             if (split := by_column.pop("split", "train")) not in table:
                 raise ValueError(f"{self} has no split {split}, only {', '.join(map(str, table))}.")
             table = table[split]
-        return self._chosen(self._numbered(table), by_column)
+        return self._filtered(self._numbered(table), by_column)
 
     def _numbered(self, table: Any) -> Values:
         from_arrow = isinstance(table, datasets.Dataset | datasets.IterableDataset)
         for number, value in enumerate(table, 1):
             yield f"{self}, row {number}", without_nulls(value) if from_arrow else value
 
-    def _chosen(
-        self, values: Values, by_column: dict[str, str], usual_split: str | None = "train"
+    def _filtered(
+        self, values: Values, by_column: dict[str, str], default_split: str | None = "train"
     ) -> Generator[Row]:
-        """`usual_split` is that of a row that names none."""
+        """Keep the rows that match `by_column`. A row without a split is in `default_split`."""
         is_found = not by_column
         for row in (Row.of(*value) for value in values):
-            own = {"split": usual_split} | row.fields if by_column else {}
+            own = {"split": default_split} | row.fields if by_column else {}
             if row.problem or all(
                 str(own.get(k)).strip().lower() == v.lower() for k, v in by_column.items()
             ):
@@ -193,18 +199,22 @@ class Source:
             raise ValueError(f"{self}: no file is named so, and no row has that in a column.")
 
 
-def _names_subset(parts: tuple[str, ...], subset: str) -> bool:
+def _matches_subset(parts: tuple[str, ...], subset: str) -> bool:
     return any(part.lower() == subset or part.lower().startswith(f"{subset}.") for part in parts)
 
 
-def _names_split(parts: tuple[str, ...], split: str) -> bool:
+def _matches_split(parts: tuple[str, ...], split: str) -> bool:
     wanted = set(_words(split))
     is_other = any(word != _split_of(parts) for word in wanted & _SPLIT_WORDS)
     return wanted <= set(_words("/".join(parts))) and not is_other
 
 
 def _split_of(parts: tuple[str, ...]) -> str | None:
-    """A folder of just that name decides, as in test/train-fares, and then the file's own name."""
+    """The split that a file's path names, if any.
+
+    A folder named only for a split wins, so test/train-fares is "test". Next comes the file's name,
+    and then any word in a folder's name.
+    """
     *folders, name = map(_words, parts)
     words = [*(one[0] for one in folders if len(one) == 1), *name, *chain(*folders)]
     return next((word for word in words if word in _SPLIT_WORDS), None)
@@ -217,7 +227,7 @@ def _words(name: str) -> list[str]:
 
 
 def _files(path: Path) -> list[Path]:
-    """In the order of their names, without a folder's hidden files and documentation."""
+    """The data files at a path or glob, sorted. Skips a folder's hidden files and documentation."""
     if path.is_file():
         return [path]
     found = [path] if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207

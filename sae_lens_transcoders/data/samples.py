@@ -29,7 +29,7 @@ _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-package
 
 
 def docstrings() -> list[str]:
-    """A corpus that every Python has: its standard library's, in a fixed random order."""
+    """The standard library's docstrings, in a fixed random order: a corpus without a download."""
     library = Path(sysconfig.get_path("stdlib"))
     folders = [library, *(f for f in library.iterdir() if f.name not in _NOT_THE_LIBRARY)]
     found = {
@@ -50,12 +50,12 @@ def _requests(*actions: str) -> list[str]:
 
 
 def probe_requests() -> list[str]:
-    """Each lacks its first word, the verb."""
+    """Requests for `build_pairs`. Each lacks its first word, the verb."""
     return _requests("reversing", "sorting", "copying", "validating")
 
 
 def training_conversations() -> list[dict[str, Any]]:
-    """Of the same kind as the probes, but about other tasks. Each awaits its answer."""
+    """Conversations like the probes but about other tasks. Each ends with the user's turn."""
     requests = _requests("printing", "parsing", "hashing", "splitting", "merging", "encoding")
     return [
         {"messages": [{"role": "user", "content": f"{verb} {request}"}], "tools": TOOLS}

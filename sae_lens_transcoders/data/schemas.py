@@ -1,4 +1,4 @@
-"""Turn the loose schemas of public tool sets into JSON Schema."""
+"""Convert the informal parameter schemas in public tool-calling data sets to JSON Schema."""
 
 import re
 from typing import Any
@@ -18,7 +18,7 @@ _TYPES = {name: kind for kind, names in _SPELLINGS.items() for name in (kind, *n
 
 
 def with_json_schema(tool: Tool) -> Tool:
-    """A schema that is valid already stays as it is."""
+    """The tool with its parameters as JSON Schema. A schema that is already valid is unchanged."""
     function = tool.get("function", {})
     if not isinstance(parameters := function.get("parameters"), dict):
         return tool
@@ -29,7 +29,10 @@ def with_json_schema(tool: Tool) -> Tool:
 
 
 def _is_flat(parameters: dict[str, Any]) -> bool:
-    """xLAM maps each parameter's name straight to its schema, and one may be named `type`."""
+    """Whether this is xLAM's form, which maps each parameter's name directly to its schema.
+
+    Looking for a `type` key would not do, because a parameter may be named `type`.
+    """
     schemas = parameters.values()
     return bool(schemas) and all(
         isinstance(one, dict) and isinstance(one.get("type"), str) for one in schemas
@@ -61,7 +64,10 @@ def _schema(schema: Any) -> Any:
 
 
 def _with_known_type(schema: dict[str, Any]) -> dict[str, Any]:
-    """What JSON Schema has no name for, such as `List[int]`, moves to the description."""
+    """Translate the type's name. One that JSON Schema lacks is added to the description.
+
+    For example, `List[int]` becomes "array", and the description ends in "(List[int])".
+    """
     spelled = re.sub(r",\s*(optional|default).*", "", schema["type"]).strip()
     name, bracket, _ = spelled.lower().partition("[")
     result = schema | {"type": _TYPES.get(name)}

@@ -1,1 +1,1 @@
-"""Readers for the shapes in which data sets and agent logs hold conversations."""
+"""Parsers for the conversation formats ("shapes") of data sets and agent logs."""

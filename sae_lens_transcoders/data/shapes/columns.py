@@ -1,4 +1,4 @@
-"""Tell a row's shape by its columns, and gather all of them that change the prompt."""
+"""Detect a row's conversation format from its columns, and read all that affect the prompt."""
 
 import re
 from dataclasses import replace
@@ -23,7 +23,7 @@ TURN_COLUMNS = ("messages", "conversation", "conversations", "traj", "chat")
 _SYSTEM_COLUMNS = ("system", "system_prompt", "instructions")
 _TOOL_COLUMNS = ("tools", "functions", "available_tools")
 CONTEXT_COLUMNS = (*_SYSTEM_COLUMNS, *_TOOL_COLUMNS, "documents", "chat_template_kwargs")
-"""Those that add to the turns, whatever their shape."""
+"""The columns that add to the prompt in every format, besides the turns."""
 
 
 def read_conversation(fields: Fields) -> tuple[str, Conversation] | None:
@@ -47,7 +47,7 @@ def read_conversation(fields: Fields) -> tuple[str, Conversation] | None:
 
 
 def is_list_of_turns(value: Any) -> bool:
-    """Also as JSON in a text, which is how a table's cell holds it."""
+    """Whether it looks like a list of messages, or like one as a string, as in a CSV cell."""
     if isinstance(value, str):
         return bool(
             re.match(r"""\s*+\[\s*+\{.{0,200}?["'](role|content|from|type)["']""", value, re.S)
@@ -56,7 +56,7 @@ def is_list_of_turns(value: Any) -> bool:
 
 
 def answer_in(fields: Fields) -> Any:
-    """What a row has beside its prompt: text, or turns."""
+    """The row's `completion` or `response`, as text or as turns. "" if it has none."""
     match fields.get("completion", fields.get("response", fields)):
         case {"choices": [{"message": answer}, *_]}:  # as OpenAI's server gives it
             return answer
@@ -70,7 +70,7 @@ def answer_in(fields: Fields) -> Any:
 
 
 def _turns(fields: Fields) -> tuple[str, list[Message]] | None:
-    # Beside `input` or `text`, a column of such a name may hold just an id.
+    # In a row with `input` or `text`, a column such as `conversation` may hold only an id.
     must_hold_turns = not (fields.get("text") or fields.get("input"))
     columns = (name for name in TURN_COLUMNS if fields.get(name))
     column = next((c for c in columns if must_hold_turns or _holds_turns(fields[c])), None)
@@ -94,7 +94,7 @@ def _turns(fields: Fields) -> tuple[str, list[Message]] | None:
             return "prompt and completion", _as_turns(prompt, "user") + _as_turns(
                 answer, "assistant"
             )
-        case {"input": given} if _is_request_to_openai(fields):
+        case {"input": given} if _is_openai_responses(fields):
             turns = _as_turns(given, "user") + _as_turns(fields.get("output"), "assistant")
             return "OpenAI responses", turns
     return None
@@ -104,8 +104,8 @@ def _holds_turns(value: Any) -> bool:
     return is_list_of_turns(value) or (isinstance(value, dict) and "role" in value)
 
 
-def _is_request_to_openai(fields: Fields) -> bool:
-    """Other data sets have an `input` and an `output` too."""
+def _is_openai_responses(fields: Fields) -> bool:
+    """Tell OpenAI's Responses format from other data that has `input` and `output` columns."""
     if is_list_of_turns(fields["input"]):
         return True
     has_signs = bool({"instructions", "tools"} & set(fields)) or is_list_of_turns(
@@ -122,7 +122,7 @@ def _as_turns(value: Any, role: str) -> list[Message]:
 
 
 def _berkeley_turns(question: Any) -> list[Message]:
-    """A list of rounds, each a list of turns; in early versions, a text."""
+    """`question` is a list of rounds, each a list of turns. In early versions it is a string."""
     if isinstance(question, list) and all(isinstance(turns, list) for turns in question):
         question = [turn for turns in question for turn in turns]
     return _as_turns(question, "user")

@@ -1,4 +1,4 @@
-"""Glaive has a whole conversation in one text, `chat`, and its tools in another, `system`."""
+"""Parse Glaive's format: the whole conversation is one string, `chat`; tools are in `system`."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,8 @@ from sae_lens_transcoders.data.literals import json_values
 
 _ROLES = {"USER": "user", "ASSISTANT": "assistant", "A": "assistant", "FUNCTION RESPONSE": "tool"}
 _END, _CALL = "<|endoftext|>", "<functioncall>"
-# After a single line break the same word may be part of the text, as may "A:" after two.
+# A role label starts a turn only at the start, after <|endoftext|>, or after a blank line (two, for
+# "A:"). Anywhere else it may be part of the text.
 TURN = re.compile(rf"(?:\A\s*+|\n\n(?!A:)|\n\n\n|{re.escape(_END)}\s*+)({'|'.join(_ROLES)}):")
 _QUOTED_ARGUMENTS = re.compile(r"""\{\s*"name":\s*"([^"]*)",\s*"arguments":\s*'(.*)'\s*\}""", re.S)
 
@@ -31,7 +32,7 @@ def read_chat(chat: str) -> list[Message]:
 
 
 def is_glaive(conversation: Conversation) -> bool:
-    """Copies of the set in other shapes keep its marks."""
+    """Detect Glaive's markers, which remain in copies of the data set in other formats."""
     first = conversation.messages[0]
     if first["role"] == "system" and first["content"].startswith("SYSTEM:"):
         return True
@@ -40,6 +41,7 @@ def is_glaive(conversation: Conversation) -> bool:
 
 
 def structured(conversation: Conversation) -> Conversation:
+    """Move the tools and the calls out of the text, into `tools` and `tool_calls`."""
     messages, listed = list(conversation.messages), []
     if messages[0]["role"] == "system":
         text, brace, listing = messages[0]["content"].strip().partition("\n{")
@@ -60,7 +62,7 @@ def _with_calls(message: Message) -> Message:
 
 
 def _call(text: str) -> Any:
-    """Its arguments are JSON between single quotes, with or without escapes for those inside."""
+    """Glaive puts a call's JSON arguments in single quotes, and may not escape those inside."""
     if quoted := _QUOTED_ARGUMENTS.fullmatch(text.strip()):
         return {"name": quoted[1], "arguments": quoted[2].replace("\\'", "'")}
     return text

@@ -1,4 +1,4 @@
-"""Hermes writes tools, calls and results into the text, between XML tags. So do Qwen's models."""
+"""Parse the format of Hermes and Qwen: tools, calls and results are in the text, in XML tags."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from sae_lens_transcoders.data.conversation import (
 )
 from sae_lens_transcoders.data.literals import as_text, parse_literal
 
-# Text may also name the tags, so an opening one counts only before what it should hold.
+# Prose may mention these tags, so <tools> and <tool_call> count only if their payload follows.
 _OPENINGS = {
     "tools": re.compile(r"<tools>\s*+(?=\[?\s*+\{|\[\])"),
     "tool_call": re.compile(r"<tool_call>(?:\s|\\n)*+(?=[\[{]|<function=)"),
@@ -29,7 +29,7 @@ _HOW_TO_CALL = re.compile(
     r",? return[^.\n]{0,300}\.?"
     r"(?:\s{0,9}<tool_call>[^\n]{0,9}\n[^\n]{0,200}\n</tool_call>)?"
 )
-"""The set's instructions, which would contradict the model's own."""
+"""The data set's instructions on call syntax. We remove them: they contradict the model's own."""
 
 
 def is_hermes(conversation: Conversation) -> bool:
@@ -45,6 +45,7 @@ def is_hermes(conversation: Conversation) -> bool:
 
 
 def structured(conversation: Conversation) -> Conversation:
+    """Move the tools, calls and results out of the text, into structured fields and turns."""
     first, *messages = conversation.messages
     tools, opening = conversation.tools, [first]
     if first["role"] == "system" and _OPENINGS["tools"].search(first["content"]):
@@ -57,21 +58,21 @@ def structured(conversation: Conversation) -> Conversation:
 
 
 def _blocks(text: str, tag: str) -> tuple[list[str], str]:
-    """What is between the tags, and all other text."""
+    """The contents of each `<tag>` block, and the text outside the blocks."""
     outside, *opened = _OPENINGS[tag].split(text)
     blocks, rest = [], [outside]
     for piece in opened:
         block, is_closed, after = piece.partition(f"</{tag}>")
         if not is_closed:
             raise ValueError(f"a <{tag}> is not closed")
-        # Some rows have a backslash and an n in the place of a line break.
+        # Some rows have a literal backslash-n instead of a line break.
         blocks.append(block.strip().removesuffix("\\n"))
         rest.append("" if after.strip() == "\\n" else after)
     return blocks, "".join(rest).strip()
 
 
 def _listed_tools(text: str) -> list[Any]:
-    """A list, or one on each line."""
+    """Parse a list of tools, or one tool on each line."""
     return read_tools(text if text.startswith("[") else re.split(r"(?<=\})\s*+(?=\{)", text))
 
 
@@ -102,7 +103,7 @@ def _calls(block: str, tools: list[Tool]) -> list[dict[str, Any]]:
 
 
 def _xml_call(block: str, tools: list[Tool]) -> dict[str, Any]:
-    """Qwen3.5's form, in which only the tool's schema tells a number from a text."""
+    """Parse Qwen3.5's XML call. Values are unquoted, so only the schema says which are strings."""
     head, *parameters = block.removesuffix("</function>").split("<parameter=")
     function, arguments = head.removeprefix("<function=").partition(">")[0], dict[str, Any]()
     for parameter in parameters:

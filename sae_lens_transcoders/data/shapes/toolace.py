@@ -1,6 +1,7 @@
-"""ToolACE lists its tools in the system prompt, and writes calls as `[name(key=value), ...]`.
+"""Parse ToolACE's format: tools are in the system prompt, and calls are `[name(key=value), ...]`.
 
-That only looks like Python: names and keys may hold spaces, brackets and anything else.
+The calls look like Python but need their own parser: names and keys may contain spaces, brackets or
+any other character.
 """
 
 import re
@@ -23,7 +24,7 @@ _BEFORE_TOOLS = re.compile(r"Here is a list of functions in JSON format that you
 _HOW_TO_CALL = re.compile(
     r"^\.|Should you decide to return the func.*MUST be included\.", re.DOTALL
 )
-"""The set's instructions, which would contradict the model's own."""
+"""The data set's instructions on call syntax. We remove them: they contradict the model's own."""
 _PIECES = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|.""", re.DOTALL)
 
 
@@ -33,6 +34,7 @@ def is_toolace(conversation: Conversation) -> bool:
 
 
 def structured(conversation: Conversation) -> Conversation:
+    """Move the tools, calls and results out of the text, into structured fields and turns."""
     system, *messages = conversation.messages
     before, listing = _BEFORE_TOOLS.split(system["content"], maxsplit=1)
     try:
@@ -69,7 +71,7 @@ def _calls(text: str, names: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _arguments(text: str) -> tuple[list[str], str]:
-    """Those up to the bracket that closes the call, and the text after it."""
+    """Split the arguments up to the call's closing parenthesis. Also returns the remaining text."""
     arguments, depth, start = [], 0, 0
     for piece in _PIECES.finditer(text):
         if depth == 0 and piece[0] in (",", ")"):

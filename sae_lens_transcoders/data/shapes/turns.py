@@ -1,4 +1,4 @@
-"""Lists of turns: OpenAI's messages and response items, Anthropic's blocks, and ShareGPT's."""
+"""Parse lists of turns: OpenAI messages and response items, Anthropic blocks, and ShareGPT."""
 
 import re
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ def _response_item(item: dict[str, Any]) -> Iterator[Message]:
             yield {"role": "assistant", "content": "", "tool_calls": [read_call(item)]}
         case "function_call_output":
             yield _result(item.get("output"), item.get("call_id"))
-        case "reasoning":  # which is encrypted, or a summary that the model did not write
+        case "reasoning":  # skipped: it is encrypted, or a summary that the model did not write
             return
         case None:
             raise ValueError(f"a message has {list(item)}, but needs `role` and `content`")
@@ -74,7 +74,10 @@ def _response_item(item: dict[str, Any]) -> Iterator[Message]:
 
 
 def _with_content(message: Message, content: Any) -> Iterator[Message]:
-    """Anthropic puts calls among the assistant's blocks, and results among the user's."""
+    """Yield the message with its content filled in, after any tool results found in the content.
+
+    Anthropic puts tool calls in the assistant's content blocks, and results in the user's.
+    """
     blocks, has_results = content if isinstance(content, list) else [content], False
     for block in blocks:
         kind = block.get("type") if isinstance(block, dict) else None
@@ -95,7 +98,7 @@ def _with_content(message: Message, content: Any) -> Iterator[Message]:
 
 
 def text_of(content: Any, separator: str = "") -> str:
-    """From text, a block of text, or a list of those."""
+    """The text of a string, a text block, or a list of either."""
     if isinstance(content, list):
         return separator.join(map(text_of, content))
     if not isinstance(content, dict):
@@ -111,7 +114,7 @@ def _is_text_block(block: Any) -> bool:
 
 
 def _result(content: Any, call_id: Any) -> Message:
-    """An object or a list is the tool's own data, unless it is a list of content blocks."""
+    """Build a tool message. Content blocks give their text; other objects and lists become JSON."""
     kinds = (*_TEXT_BLOCKS[1:], "image", "image_url", "input_image")
     is_blocks = (
         isinstance(content, list)
