@@ -1,7 +1,8 @@
 """Attach the plugin as soon as `sae_lens` has been imported.
 
-SAELens has no entry points, so a finder on `sys.meta_path` waits for it. It watches our own modules
-too: when one of them is what imports SAELens, attaching must wait until that module is whole.
+SAELens has no plugin entry points, so an import hook on `sys.meta_path` waits for it. The hook also
+watches this package's modules: if one of them imports SAELens, attaching must wait until that
+module has finished importing.
 """
 
 import os
@@ -21,7 +22,7 @@ def is_disabled() -> bool:
 
 
 def arm() -> None:
-    """Attach now if SAELens is already here, and otherwise when it arrives."""
+    """Attach now if SAELens is already imported, and otherwise install the import hook."""
     if "sae_lens" in sys.modules:
         _attach()
     elif not is_disabled():
@@ -45,7 +46,7 @@ def _attach() -> None:
 
 
 class _Watcher:
-    """Finds nothing itself, but notices when the outermost watched import ends."""
+    """A finder that only delegates. It attaches the plugin when the outermost import ends."""
 
     open_imports = 0
 
@@ -71,6 +72,8 @@ class _Watcher:
 
 
 class _WatchedLoader:
+    """Wraps a module's loader, so that the watcher sees the import start and end."""
+
     def __init__(self, loader: "Any", watcher: _Watcher) -> None:
         self._loader, self._watcher = loader, watcher
 

@@ -1,4 +1,4 @@
-"""Read a JSON or YAML file of settings, which may come from a stranger."""
+"""Read a JSON or YAML config file, which may be untrusted, within size limits."""
 
 import json
 import re
@@ -10,7 +10,10 @@ import yaml
 
 MAX_BYTES = 2**20
 MAX_EXPANDED = 2 * MAX_BYTES
-"""In characters and values. YAML's aliases can make billions from a few lines."""
+"""The limit once YAML aliases are expanded: a few lines can expand to billions of values.
+
+Each value counts as its length plus four.
+"""
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -20,7 +23,7 @@ def read_config(file: Path) -> dict[str, Any]:
             raise ValueError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB for settings.")
     try:
         settings = json.loads(data) if kind == "JSON" else yaml.load(data, _Loader)
-    except Exception as error:  # PyYAML lets all kinds escape, as for `!!bool x`
+    except Exception as error:  # PyYAML raises more than YAMLError, as for `!!bool x`
         raise ValueError(f"{file} is not valid {kind}: {error}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file} must map names to values.")
@@ -28,7 +31,10 @@ def read_config(file: Path) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads 5e-4 and 1e6 as the numbers that people mean."""
+    """A SafeLoader that limits aliases, rejects duplicate keys, and reads 5e-4 as a float.
+
+    PyYAML on its own reads 5e-4 and 1e6 as strings.
+    """
 
     def construct_document(self, node: yaml.Node) -> Any:
         waiting, size = [node], 0

@@ -1,4 +1,4 @@
-"""Atomic writes, versions of formats, and the files that come with the package."""
+"""Atomic writes, format version checks, and the data files that ship with the package."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ PARTIAL = ".partial-"
 
 
 def shipped(name: str) -> Path:
-    """A folder of ours: inside the package in a wheel, beside it in a checkout."""
+    """The path of a bundled folder: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent
     return next(filter(Path.is_dir, (package / name, package.parent / name)))
 
@@ -52,20 +52,20 @@ def save_under_free_name(wanted: Path, save: Callable[[Path], object]) -> Path:
 
 @contextmanager
 def staged(destination: Path, overwrite: bool = False) -> Iterator[Path]:
-    """A folder to write in, whose content reaches `destination` only once it is whole on disk.
+    """Yield a temporary folder, and move its content to `destination` once it is fully on disk.
 
-    A new destination appears in one rename. One that exists keeps its other files, and takes the
-    new ones by a rename each. Unless `overwrite`, a name that is taken by then raises
-    FileExistsError and nothing changes: of two writers that finish together, exactly one succeeds.
+    A new destination appears in a single rename. An existing one keeps its other files, and the new
+    ones are renamed into it one by one. Without `overwrite`, a name that exists by then raises
+    FileExistsError and nothing changes, so exactly one of two concurrent writers succeeds.
     """
     is_new = not destination.exists()
     stage = (destination.parent if is_new else destination) / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
     try:
-        with _naming(destination):
+        with _naming_in_errors(destination):
             stage.mkdir(parents=True)
             yield stage
-            _finish_files(stage)
-            if not (is_new and _renamed(stage, destination)):
+            _chmod_and_fsync(stage)
+            if not (is_new and _try_rename(stage, destination)):
                 _merge(stage, destination, overwrite)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
@@ -73,27 +73,30 @@ def staged(destination: Path, overwrite: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def staged_file(destination: Path, overwrite: bool = False) -> Iterator[Path]:
-    """The same for one file."""
+    """Like `staged`, for a single file."""
     with staged(destination.parent, overwrite) as stage:
         yield stage / destination.name
 
 
 class NameTakenError(FileExistsError):
-    """Tells a lost race from any other write that fails because something exists."""
+    """The destination's name is taken, as when another writer got there first.
+
+    It has its own class so that `staged` can tell it from any other FileExistsError during a write.
+    """
 
 
 @contextmanager
-def _naming(destination: Path) -> Iterator[None]:
+def _naming_in_errors(destination: Path) -> Iterator[None]:
     try:
         yield
-    except (ConnectionError, NameTakenError):  # the first means a lost rank
+    except (ConnectionError, NameTakenError):  # ConnectionError: another rank has died
         raise
     except (OSError, SafetensorError) as error:
         raise OSError(f"Could not write {destination}: {error}") from error
 
 
-def _finish_files(stage: Path) -> None:
-    # safetensors makes its files private. The new folder's mode shows what the umask allows.
+def _chmod_and_fsync(stage: Path) -> None:
+    # safetensors creates owner-only files. The new folder's mode shows what the umask allows.
     mode = stage.stat().st_mode & 0o666
     for file in filter(Path.is_file, stage.rglob("*")):
         with suppress(PermissionError):  # on a file system without modes
@@ -102,8 +105,8 @@ def _finish_files(stage: Path) -> None:
             os.fsync(written.fileno())
 
 
-def _renamed(stage: Path, destination: Path) -> bool:
-    """False if the destination has appeared since, with something in it."""
+def _try_rename(stage: Path, destination: Path) -> bool:
+    """Return False if another writer has since created a non-empty destination."""
     try:
         stage.rename(destination)
     except OSError:
@@ -114,7 +117,7 @@ def _renamed(stage: Path, destination: Path) -> bool:
 
 
 def _merge(stage: Path, destination: Path, overwrite: bool) -> None:
-    # The config is filled last, so that a half-moved transcoder does not load.
+    # Move cfg.json last, so that a half-moved transcoder does not load.
     entries = sorted(stage.iterdir(), key=lambda entry: (entry.name == "cfg.json", entry.name))
     with ExitStack() as undo:
         for entry in () if overwrite else entries:
@@ -125,7 +128,7 @@ def _merge(stage: Path, destination: Path, overwrite: bool) -> None:
 
 
 def _claim(path: Path, is_folder: bool) -> Callable[[], None]:
-    """Create it empty, which only one process can do. Returns how to give it up."""
+    """Reserve a name by creating it empty, which only one process can do. Returns the undo."""
     try:
         path.mkdir() if is_folder else path.touch(exist_ok=False)
     except FileExistsError:

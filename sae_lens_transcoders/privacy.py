@@ -1,4 +1,4 @@
-"""Results are made to be uploaded, so they hold no secret and no path to local data."""
+"""Strip secrets and local data paths from results, which users are expected to upload."""
 
 import re
 from pathlib import Path, PureWindowsPath
@@ -6,7 +6,7 @@ from typing import Any
 
 _LOCAL_SETTING = re.compile(r"(output|checkpoint|cached_activations)_path|resume_from_checkpoint")
 _SOURCE_SETTING = re.compile(r".*_paths?|fine_tuned_from|sources")
-"""These may also name something on the hub."""
+"""Settings whose value may be either a local path or a name on the hub."""
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]*(@[\w./-]+)?")
 _FILE_NAME = re.compile(r"\.(\w*json\w*|txt|[ct]sv|parquet|gz|zst|pth?|safetensors)$", re.I)
 _PUBLIC_LOADING_OPTIONS = re.compile(
@@ -15,7 +15,7 @@ _PUBLIC_LOADING_OPTIONS = re.compile(
 
 
 def public_name(source: Any) -> str:
-    """A name on the hub as it is. Of a path or a URL, only the last part."""
+    """A hub name unchanged, or only the last component of a path or URL."""
     text = str(source)
     if options := re.search(r"#(?:(?:subset|split|bad_rows)=[\w.-]*,?)+$", text):
         return public_name(text[: options.start()]) + options[0]
@@ -24,13 +24,13 @@ def public_name(source: Any) -> str:
 
 
 def _last_part(text: str) -> str:
-    if "://" in text:  # whose password and query may be secrets
+    if "://" in text:  # a URL's credentials and query may hold secrets
         text = re.sub(r"^[^?#]*?://[^/]*@|[?#].*", "", text)
-    return PureWindowsPath(text).name or text  # which splits at both kinds of slash
+    return PureWindowsPath(text).name or text  # PureWindowsPath splits at / and at \ too
 
 
 def public_names(sources: Any) -> dict[str, str]:
-    """By source. Those that would get one name are numbered."""
+    """Map each source to its `public_name`. Names that collide get a number, as in "a (2)"."""
     names: dict[str, str] = {}
     for source in map(str, sources):
         name, number = public_name(source), 1
@@ -41,7 +41,7 @@ def public_names(sources: Any) -> dict[str, str]:
 
 
 def public_settings(settings: Any, key: str = "") -> Any:
-    """A copy of a run's settings or a transcoder's metadata that is fit to share."""
+    """A copy of a run's settings or a transcoder's metadata that is safe to share."""
     if isinstance(settings, dict):
         # Loading options can hold a secret under any name, so only known ones are kept.
         is_loading = key == "model_from_pretrained_kwargs"

@@ -1,4 +1,4 @@
-"""The released transcoders: ours from `pretrained_yaml/`, and any that the user registers."""
+"""The catalogue of releases: the built-in ones in `pretrained_yaml/`, and any a user registers."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from sae_lens_transcoders.files import shipped
 from sae_lens_transcoders.models.architectures import layer_named
 
 OUR_LOADER = "sae_lens_transcoders"
-"""The `conversion_func` that reads every format of ours."""
+"""The `conversion_func` that selects this package's loader, which reads all supported formats."""
 USERS_FILES = "SAE_LENS_TRANSCODERS_RELEASES"
 
 _registered: dict[Path, list["Released"]] = {}
@@ -20,7 +20,7 @@ _registered: dict[Path, list["Released"]] = {}
 
 @dataclass(frozen=True)
 class Released:
-    """A release's fields and one of its `saes`, in SAELens's schema."""
+    """One released transcoder: a `saes` entry plus its release's fields, in SAELens's schema."""
 
     release: str
     id: str
@@ -30,9 +30,9 @@ class Released:
     conversion_func: str | None = None
     config_overrides: dict[str, Any] = field(default_factory=dict)
     k: int | None = None
-    """For a `.pt` file without `args`; 0 for ReLU."""
+    """The k of TopK, or 0 for ReLU. Used for a `.pt` file that has no `args`."""
     variance_explained: float | None = None
-    """The card's figure, which centres y on one scalar mean."""
+    """As on the model card, which centres the MLP's output on one scalar mean, not per channel."""
     l0: float | None = None
     neuronpedia: str | None = None
     norm_scaling_factor: float | None = None
@@ -64,11 +64,11 @@ class Released:
 
 
 def catalog() -> list[Released]:
-    return [*_ours(), *(entry for entries in _registered.values() for entry in entries)]
+    return [*_built_in(), *(entry for entries in _registered.values() for entry in entries)]
 
 
 @cache
-def _ours() -> list[Released]:
+def _built_in() -> list[Released]:
     files = sorted(shipped("pretrained_yaml").glob("*.yaml"))
     return [entry for file in files for entry in read_releases(file)]
 
@@ -92,7 +92,10 @@ def read_releases(file: Path) -> list[Released]:
 
 
 def add_to_catalog(file: Path, taken: Iterable[str] = ()) -> list[Released]:
-    """Adding a file again replaces what it gave before."""
+    """Register the releases in a file, replacing any that the same file registered before.
+
+    Raises ValueError if a name is in `taken`, or belongs to another release in the catalogue.
+    """
     file, entries = file.resolve(), read_releases(file)
     own = {entry.release for entry in _registered.get(file, ())}
     others = {*taken, *(entry.release for entry in catalog())} - own
@@ -108,9 +111,9 @@ def users_files() -> list[Path]:
 
 
 def released_at(path: Path) -> Released | None:
-    """The entry of ours whose folder and file name the path ends in."""
+    """The built-in entry whose folder and file name match the last two parts of `path`."""
     tail = "/".join(path.absolute().parts[-2:]).lower()
-    return next((entry for entry in _ours() if entry.path == tail), None)
+    return next((entry for entry in _built_in() if entry.path == tail), None)
 
 
 def released_as(release: str | None, sae_id: str | None) -> Released | None:

@@ -1,4 +1,4 @@
-"""circuit-tracer's set of transcoders: `config.yaml`, and `layer_<i>.safetensors` from 0 up."""
+"""Read and write circuit-tracer's sets: `config.yaml`, and `layer_<i>.safetensors` from 0 up."""
 
 import re
 import warnings
@@ -72,7 +72,7 @@ def read_set_config(folder: Path) -> dict[str, Any]:
 
 
 def _top_k(config: dict[str, Any], tensors: dict[str, Tensor]) -> int:
-    """0 unless it is TopK. circuit-tracer's cache also writes k among the tensors."""
+    """Return k, or 0 if it is not TopK. Pops the `k` tensor that circuit-tracer's cache adds."""
     activation, own = config.get("activation"), tensors.pop("k", None)
     if activation not in (None, "relu", "topk", "jumprelu", "jump_relu"):
         raise ValueError(f"its activation is {activation}, not relu, jumprelu or topk")

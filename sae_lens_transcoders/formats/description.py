@@ -1,4 +1,4 @@
-"""Say what a file or folder holds, without reading its weights."""
+"""Describe the transcoders in a file or folder, without reading their weights."""
 
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,14 @@ from sae_lens_transcoders.formats.stored import StoredTranscoder
 def describe(
     source: str | Path, layer: int | None = None, k: int | None = None
 ) -> list[dict[str, Any]]:
-    """One for each transcoder in a folder, or for the one that any other source names."""
+    """One description for each transcoder in a local folder, or a single one for other sources."""
     return [
-        _of(place, read(place, layer, k))
+        _description(place, read(place, layer, k))
         for place in locate(source, layer, several=Path(source).expanduser().exists())
     ]
 
 
-def _of(place: Place, stored: StoredTranscoder) -> dict[str, Any]:
+def _description(place: Place, stored: StoredTranscoder) -> dict[str, Any]:
     kind, metadata = place.format if isinstance(place, OnDisk) else "sae_lens", stored.metadata
     tensors = stored.tensors | ({"W_enc": stored.tensors["W_enc"].T} if kind == "sae_lens" else {})
     description = {

@@ -1,7 +1,8 @@
-"""Unpickle a stranger's bytes into inert values, in time and memory that their number bounds.
+"""Unpickle untrusted bytes into inert values, in time and memory bounded by the input's size.
 
-Nothing that the pickle names is imported or called. Nothing but text is hashed, since hashing a
-tuple that holds itself many times over never ends, and no part is copied for each reference to it.
+Nothing that the pickle names is imported or called. Shared references let a small pickle describe a
+huge nested tuple, which would take for ever to hash or copy. So only strings are hashed (sets are
+emptied, and other dict keys dropped), and a shared value is never copied for each reference.
 """
 
 import io
@@ -14,7 +15,7 @@ _MAX_CLASSES, _MAX_ARGUMENTS = 1000, 32
 
 
 class Inert(dict[Any, Any]):
-    """Stands in for any object: what it was made from, and none of its behaviour."""
+    """A placeholder for any pickled object: its class name, arguments and state, but no code."""
 
     name = ""
     arguments: tuple[Any, ...] = ()
@@ -40,21 +41,22 @@ class Inert(dict[Any, Any]):
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """A dict's items or an object's attributes. None if it has them in no form that we can read."""
+    """A dict's items or an object's attributes. None if they are in a form that we cannot read."""
     if not isinstance(value, Inert):
         return value if isinstance(value, dict) else None
-    parts = value.state[:2] if isinstance(value.state, tuple) else [value.state]  # with slots
+    # An object with `__slots__` has a pair as its state: (its dict, its slots).
+    parts = value.state[:2] if isinstance(value.state, tuple) else [value.state]
     if not all(isinstance(part, dict | None) for part in parts):
         return None
     return {key: item for part in (value, *parts) for key, item in (part or {}).items()}
 
 
 def unpickle(data: bytes) -> Any:
-    # This also finds a length that is more than the data has, before any room is made for it.
+    # This scan also rejects a length field that exceeds the data, before anything is allocated.
     for count, (instruction, _, _) in enumerate(pickletools.genops(data)):
         if count == MAX_INSTRUCTIONS:
             raise ValueError(f"it is over the limit of {MAX_INSTRUCTIONS:,} instructions")
-        if instruction.name == "PUT":  # whose index is a number of any size, and so of any hash
+        if instruction.name == "PUT":  # its memo index is unbounded, so hashes could collide
             raise ValueError("it has protocol 0")
     return _Unpickler(io.BytesIO(data)).load()
 

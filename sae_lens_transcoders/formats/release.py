@@ -1,4 +1,4 @@
-"""The MI4ToolCalling release's `transcoder_layer<N>.pt` files."""
+"""Read and write the MI4ToolCalling release's `transcoder_layer<N>.pt` files."""
 
 import re
 import warnings
@@ -20,16 +20,16 @@ from sae_lens_transcoders.formats.torch_archive import (
     as_tensor,
 )
 
-_UNSAID: dict[str, Any] = {
+_DEFAULTS: dict[str, Any] = {
     "context_size": 128,
     "prepend_bos": True,
     "sae_lens_training_version": None,
 }
-"""The card gives none; these are SAELens's defaults, which its tools need."""
+"""Settings that SAELens's tools need and the model card does not give: SAELens's defaults."""
 
 
 def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -> StoredTranscoder:
-    """`layer` and `k` (0 for ReLU) serve a file that says neither."""
+    """Memory-map a file. `layer` and `k` (0 for ReLU) are for a file that does not record them."""
     archive = TorchArchive(path)
     if (payload := fields_of(archive.content)) is None:
         raise ValueError(f"it holds a {type(archive.content).__name__}, not a dict of tensors")
@@ -40,7 +40,7 @@ def read(path: Path, entry: Released | None, layer: int | None, k: int | None) -
         "its id says": entry and entry.layer,
         "the call asks for": layer,
     }
-    metadata = site_metadata(_agreed_layer(claims), **_UNSAID | read_note(payload.get(NOTE)))
+    metadata = site_metadata(_agreed_layer(claims), **_DEFAULTS | read_note(payload.get(NOTE)))
     return StoredTranscoder(tensors, metadata, *_activation(_find_args(payload), path, entry, k))
 
 
@@ -57,6 +57,7 @@ def layer_in_name(path: Path) -> int | None:
 
 
 def _agreed_layer(claims: dict[str, Any]) -> int:
+    """The layer number. `claims` maps each source of it to its value, and all must agree."""
     layers = {source: layer for source, layer in claims.items() if layer is not None}
     if not layers:
         raise ValueError("neither its name nor its content gives its layer; pass `layer`")
@@ -68,7 +69,7 @@ def _agreed_layer(claims: dict[str, Any]) -> int:
 def _activation(
     args: dict[Any, Any] | None, path: Path, entry: Released | None, asked: int | None
 ) -> tuple[int, bool]:
-    """k, and whether negative values are kept."""
+    """Return k (0 for ReLU), and whether TopK keeps negative values."""
     listed = None if entry is None else entry.k
     if args is not None and "topk" not in args:
         has_lookalike = entry is None and any(args.get(name) for name in ("k", "top_k"))
@@ -88,12 +89,12 @@ def _activation(
         )
     k = _whole_number(args.get("topk"), "args.topk") or 0
     if (rule := args.get("topk_input") if k else None) not in (None, "relu", "preactivation"):
-        raise ValueError(f"args.topk_input is {_shown(rule)}, not 'relu' or 'preactivation'")
+        raise ValueError(f"args.topk_input is {_safe_repr(rule)}, not 'relu' or 'preactivation'")
     return k, rule == "preactivation"
 
 
-def _shown(value: Any) -> str:
-    """A container in a pickle can hold itself a billion times over."""
+def _safe_repr(value: Any) -> str:
+    """A short repr. Containers give only their type: shared references can make theirs huge."""
     return f"{value!r:.40}" if isinstance(value, str | int | float) else f"a {type(value).__name__}"
 
 
@@ -114,7 +115,10 @@ def _find_tensors(payload: dict[Any, Any]) -> dict[str, StoredTensor]:
 
 
 def _find_args(payload: dict[Any, Any]) -> dict[Any, Any] | None:
-    """None where its fields may be hidden, so that a missing `topk` would not mean ReLU."""
+    """The fields of the file's `args`, or None if they are absent or may be unreadable.
+
+    A missing `topk` means ReLU only if we are sure that we see all the fields.
+    """
     stored = payload.get("args")
     if (args := fields_of(stored)) is None or "topk" in args:
         return args
@@ -126,7 +130,7 @@ def _find_args(payload: dict[Any, Any]) -> dict[Any, Any] | None:
 def _whole_number(value: Any, name: str) -> int | None:
     value = as_plain(value)
     if value is not None and (type(value) is not int or value < 0):
-        raise ValueError(f"its {name} is {_shown(value)}, not a whole number")
+        raise ValueError(f"its {name} is {_safe_repr(value)}, not a whole number")
     return value
 
 

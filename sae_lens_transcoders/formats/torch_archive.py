@@ -1,7 +1,8 @@
-"""Read what `torch.save` wrote, without running any of it.
+"""Read a `torch.save` file without executing any code from it.
 
-The file is a zip of one pickle and one raw record for each storage. In the inert pickle, a tensor
-is a description of where its bytes are. Only the tensors that are asked for are then mapped.
+The file is a zip archive with one pickle, and one raw record for each tensor storage. The pickle is
+loaded with `inert_pickle`, so each tensor becomes a description of where its bytes are. Only the
+tensors that the caller asks for are then memory-mapped.
 """
 
 import mmap
@@ -27,6 +28,8 @@ _DTYPES = {
 
 
 class StoredTensor(NamedTuple):
+    """Where a tensor's data is in the archive, and how it is laid out."""
+
     storage_type: str
     record: str
     offset: int
@@ -40,7 +43,7 @@ class StoredTensor(NamedTuple):
 
 
 def as_tensor(value: Any) -> StoredTensor | None:
-    """The tensor or parameter that `value` stands for, if it does."""
+    """The `StoredTensor` for an unpickled tensor or parameter. None for any other value."""
     match value:
         case Inert(
             name="_rebuild_parameter" | "_rebuild_parameter_with_state", arguments=[data, *_]
@@ -55,7 +58,7 @@ def as_tensor(value: Any) -> StoredTensor | None:
 
 
 def as_plain(value: Any) -> Any:
-    """A NumPy integer as a Python one, and anything else as it is."""
+    """Convert an unpickled NumPy integer to an `int`. Other values are returned unchanged."""
     match value:
         case Inert(name="scalar", arguments=[Inert(arguments=[str(kind), *_]), data]) if (
             kind.startswith(("i", "u"))
@@ -69,7 +72,7 @@ def as_plain(value: Any) -> Any:
 
 
 class TorchArchive:
-    """A `.pt` file. Raises ValueError, with the cause, if it is not a whole one."""
+    """A `.pt` file, with its unpickled object in `content`. Raises ValueError if it is invalid."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -91,7 +94,7 @@ class TorchArchive:
         try:
             if (order := self._records.get("byteorder")) and archive.open(order).read(3) == b"big":
                 raise ValueError("written on a big-endian machine")
-            # Not `read`: torch can be told to leave out the checksums that it would insist on.
+            # Not `archive.read`, which checks CRCs: torch can be told not to write them.
             with self.path.open("rb") as file:
                 file.seek(self._start_of("data.pkl"))
                 data = file.read(self._records["data.pkl"].file_size)
@@ -112,13 +115,13 @@ class TorchArchive:
         return record.header_offset + 30 + sum(struct.unpack("<HH", lengths))
 
     def map(self, stored: StoredTensor) -> torch.Tensor:
-        """A tensor on the file's own pages. Writing to it does not change the file."""
+        """Memory-map a tensor, copy-on-write: writing to it does not change the file."""
         assert stored.dtype is not None
         name = f"data/{stored.record}"
         start, size = self._start_of(name), self._records[name].file_size
         if start + size > self.path.stat().st_size:
             raise ValueError(f"it is truncated, inside its record {name}")
-        # The record alone: Linux refuses a private mapping that is larger than its memory.
+        # Map only this record: Linux refuses a private mapping larger than the machine's memory.
         lead = start % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
             pages = mmap.mmap(
