@@ -1,4 +1,4 @@
-"""The `sae-lens-transcoders` command. Heavy imports wait for a subcommand, to keep help quick."""
+"""The `sae-lens-transcoders` command. Subcommands are imported lazily, so that --help is fast."""
 
 import argparse
 import re
@@ -12,7 +12,7 @@ from sae_lens_transcoders.suggestions import did_you_mean
 
 _TRANSCODER = "a file or folder in any format, RELEASE/ID, or ORG/REPO[/PATH] on the hub"
 _DATA = "a file, folder, glob or hub data set, which may end in #subset=NAME,split=NAME"
-_TRANSCODERS = f"each {_TRANSCODER}; or a folder of several, or a whole RELEASE"
+_TRANSCODERS = f"each is {_TRANSCODER}; a folder of several or a whole RELEASE also works"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """In one line, like every other mistake."""
+        """Report a usage error on one line, like all our other errors."""
         slip = re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
         hint = did_you_mean(slip[1], re.findall(r"\w+", slip[2])) if slip else ""
         self.exit(2, f"error: {message}.{hint} See `{self.prog} --help`.\n")
@@ -47,16 +47,16 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_flags, summary in [
         ("demo", _demo, "find out why a small model calls a tool, from start to finish"),
-        ("list", _json, "show the released transcoders"),
+        ("list", _json, "list the released transcoders"),
         ("inspect", _inspect, "describe a transcoder, or a folder of them"),
         ("convert", _convert, "write transcoders in another format"),
         ("preview", _preview, "show rows of data as the model will read them"),
         ("eval", _eval, "measure a transcoder on one or more corpora"),
-        ("explain", _explain, "find the vector and the features behind a contrast of prompts"),
+        ("explain", _explain, "find the vector and features that make a model predict a token"),
         ("features", _features, "show where features fire, and which tokens they promote"),
     ]:
         add_flags(commands.add_parser(name, help=summary, description=summary))
-    summary = "train transcoders: SAELens's flags, --layers, --config and --dry_run"
+    summary = "train transcoders; takes SAELens's flags, plus --layers, --config and --dry_run"
     train = commands.add_parser("train", help=summary, add_help=False, allow_abbrev=False)
     train.add_argument("--config")
     train.add_argument("--dry_run", action="store_true")
@@ -68,10 +68,12 @@ def _parser() -> argparse.ArgumentParser:
 def _demo(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     command.add_argument(
-        "--token", default="<tool_call>", help="with which that model calls a tool"
+        "--token", default="<tool_call>", help="the token that starts the model's tool call"
     )
-    command.add_argument("--tokens", type=int, default=49_152, help="how many to train on")
-    command.add_argument("--out", default="demo-output", help="numbered if it exists")
+    command.add_argument("--tokens", type=int, default=49_152, help="number of training tokens")
+    command.add_argument(
+        "--out", default="demo-output", help="output folder; gets a number if it exists"
+    )
     _screening(command)
 
 
@@ -82,24 +84,28 @@ def _inspect(command: argparse.ArgumentParser) -> None:
 
 def _convert(command: argparse.ArgumentParser) -> None:
     _source(command)
-    command.add_argument("destination", help="a new folder, or for release also a .pt file")
+    command.add_argument(
+        "destination", help="a new or empty folder; with --to release, also a .pt file"
+    )
     formats = ("sae_lens", "release", "sparsify", "circuit_tracer")
     command.add_argument("--to", required=True, choices=formats)
-    command.add_argument("--model", help="for a source that does not name its model")
+    command.add_argument("--model", help="the model's name, if the source does not record it")
 
 
 def _preview(command: argparse.ArgumentParser) -> None:
     command.add_argument("data", help=_DATA)
-    command.add_argument("--model", required=True, help="only its tokenizer is loaded")
-    command.add_argument("--revision", help="of the model")
-    command.add_argument("--rows", type=int, help="by default 3, or with --json all of a file")
-    command.add_argument("--template_date", help="what the chat template takes for today")
+    command.add_argument("--model", required=True, help="the model; only its tokenizer is loaded")
+    command.add_argument("--revision", help="the model's revision on the hub")
+    command.add_argument(
+        "--rows", type=int, help="rows to show (default: 3, or with --json all of a local source)"
+    )
+    command.add_argument("--template_date", help="the date the chat template gets as today's")
     _json(command)
 
 
 def _source(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoder", help=_TRANSCODER)
-    command.add_argument("--layer", type=int, help="picks one from a folder or a release")
+    command.add_argument("--layer", type=int, help="the layer to take from a folder or a release")
     _k(command)
 
 
@@ -109,28 +115,38 @@ def _eval(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--data",
         action="append",
-        help=f"{_DATA}; repeat it to compare. A release defaults to its card's",
+        help=f"{_DATA}; repeat to compare (default for a release: its model card's corpus)",
     )
-    command.add_argument("--context_size", type=int, help="by default, the transcoder's own")
-    command.add_argument("--no_losses", action="store_true", help="skip loss and KL: much faster")
+    command.add_argument(
+        "--context_size", type=int, help="tokens per context (default: the transcoder's)"
+    )
+    command.add_argument("--no_losses", action="store_true", help="skip loss and KL (much faster)")
 
 
 def _explain(command: argparse.ArgumentParser) -> None:
     source = command.add_mutually_exclusive_group(required=True)
-    source.add_argument("--pairs", help="rows with `clean` and `corrupt`, or the authors' folder")
-    source.add_argument("--requests", help="one on each line, to be made into pairs by the verbs")
-    command.add_argument("--token", required=True, help="the one that clean prompts lead to")
+    source.add_argument(
+        "--pairs", help="rows with `clean` and `corrupt` prompts, or a folder with a manifest.jsonl"
+    )
+    source.add_argument(
+        "--requests", help="a file with one request per line; the verbs turn each into a pair"
+    )
+    command.add_argument("--token", required=True, help="the token predicted on clean prompts")
     command.add_argument("--out", required=True, help="a folder for the report")
-    command.add_argument("--layer", type=int, help="by default, chosen by the sweep")
+    command.add_argument(
+        "--layer", type=int, help="the layer to fit the vector at (default: chosen by patching)"
+    )
     command.add_argument("--transcoders", nargs="+", default=[], help=_TRANSCODERS)
     _k(command)
-    command.add_argument("--clean_verbs", nargs="+")
-    command.add_argument("--corrupt_verbs", nargs="+")
+    command.add_argument("--clean_verbs", nargs="+", help="verbs that lead to the token")
+    command.add_argument("--corrupt_verbs", nargs="+", help="verbs that do not")
     command.add_argument("--tools", help="a JSON file with the list of tools for the requests")
     command.add_argument("--system", help="a system prompt for the requests")
-    command.add_argument("--sweep_verb", action="store_true", help="also patch the verb: slow")
-    command.add_argument("--examples", type=int, default=2, help="pairs to generate text from")
-    command.add_argument("--data", help="a corpus for contexts; by default a few of the prompts")
+    command.add_argument("--sweep_verb", action="store_true", help="also patch at the verb (slow)")
+    command.add_argument("--examples", type=int, default=2, help="number of pairs to generate from")
+    command.add_argument(
+        "--data", help="a corpus for the features' top contexts (default: a few held-out prompts)"
+    )
     _screening(command)
     _model_and_corpus(command)
 
@@ -138,35 +154,49 @@ def _explain(command: argparse.ArgumentParser) -> None:
 def _features(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoders", nargs="+", help=_TRANSCODERS)
     _k(command)
-    command.add_argument("--features", nargs="+", required=True, help="as N, or as LAYER:N")
+    command.add_argument("--features", nargs="+", required=True, help="features, as N or LAYER:N")
     command.add_argument("--data", required=True, help=_DATA)
     command.add_argument("--out", required=True, help="a folder for the report")
-    command.add_argument("--contexts", type=int, default=8, help="how many for each feature")
-    command.add_argument("--context_size", type=int, help="by default, the transcoder's own")
+    command.add_argument("--contexts", type=int, default=8, help="top contexts to show per feature")
+    command.add_argument(
+        "--context_size", type=int, help="tokens per context (default: the transcoder's)"
+    )
     _model_and_corpus(command)
 
 
 def _model_and_corpus(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--model", help="by default, the one in the transcoder's metadata")
-    command.add_argument("--revision", help="of the model; by default, the transcoder's own")
+    command.add_argument(
+        "--model", help="the model (default: the one in the transcoder's metadata)"
+    )
+    command.add_argument("--revision", help="the model's revision (default: the transcoder's)")
     command.add_argument(
         "--allow_other_model",
         action="store_true",
         help="use a model that the transcoder was not trained on, such as a fine-tuned one",
     )
-    command.add_argument("--device", help="by default, the GPU if there is one")
-    command.add_argument("--model_dtype", help="by default its own, or float32 on a CPU")
     command.add_argument(
-        "--max_tokens", type=int, help="of each --data; by default all of a file, or else 100,000"
+        "--device", help="the device to run on (default: the GPU, if there is one)"
+    )
+    command.add_argument(
+        "--model_dtype", help="the model's dtype (default: its own; float32 on CPU)"
+    )
+    command.add_argument(
+        "--max_tokens",
+        type=int,
+        help="tokens to read from each --data (default: all if local, 100,000 from the hub)",
     )
 
 
 def _k(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--k", type=int, help="for a .pt file that does not say; 0 for ReLU")
+    command.add_argument("--k", type=int, help="TopK's k (0 for ReLU), if a .pt file lacks it")
 
 
 def _screening(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--no_screen", action="store_true", help="keep pairs that do not flip")
+    command.add_argument(
+        "--no_screen",
+        action="store_true",
+        help="keep all pairs, not only those where just the clean prompt predicts the token",
+    )
 
 
 def _json(command: argparse.ArgumentParser) -> None:

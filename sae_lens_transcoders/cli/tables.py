@@ -13,20 +13,20 @@ _EVALUATION_ROWS = {
     "n_tokens": "Tokens",
     "tokens_left_out": "Tokens left out",
     "variance_explained": "Variance explained (per channel)",
-    "variance_explained_release": "Variance explained (release)",
+    "variance_explained_release": "Variance explained, scalar mean (release)",
     "n_turn_starts": "Starts of the assistant's turn",
     "variance_explained_turn_starts": "  variance explained there",
     "l0": "L0",
     "n_features": "Features",
-    "silent_features": "  silent on this text",
+    "silent_features": "  never fired on this text",
     "dead_features": "  dead",
-    "dense_features": "  dense",
-    "twin_share": "  share with a twin",
-    "loss_clean": "Loss, clean",
-    "loss_spliced": "Loss, spliced",
-    "loss_ablated": "Loss, ablated",
-    "kl_spliced": "KL, spliced",
-    "kl_ablated": "KL, ablated",
+    "dense_features": "  dense (fire on over 10% of tokens)",
+    "twin_share": "  share of near-duplicates (twins)",
+    "loss_clean": "Loss, original model",
+    "loss_spliced": "Loss, transcoder spliced in",
+    "loss_ablated": "Loss, MLP zero-ablated",
+    "kl_spliced": "KL, transcoder spliced in",
+    "kl_ablated": "KL, MLP zero-ablated",
 }
 
 
@@ -45,7 +45,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def print_text(title: str, text: str) -> None:
-    """Line by line, with control characters spelled out, so that a terminal does not obey them."""
+    """Print text under a title, escaping control characters so that a terminal ignores them."""
     print(f"--- {_cell(title)}", *map(_cell, text.split("\n")), "", sep="\n")
 
 
@@ -64,29 +64,29 @@ def print_explanation(result: Any) -> None:
         "Corrupt + random vectors": scores.random_sufficiency,
         "Clean - the vector (necessity)": scores.necessity,
         "Clean - random vectors": scores.random_necessity,
-        "Corrupt, with the clean state": scores.patch,
+        "Corrupt, patched from clean": scores.patch,
     }
     for check in result.checks:
-        if name := {"top": "the top features", "controls": "their controls"}.get(check.name):
+        if name := {"top": "the top features", "controls": "control features"}.get(check.name):
             effects |= {f"Corrupt, steered by {name}": check.steer_corrupt}
             effects |= {f"Clean, steered by {name}": check.steer_clean}
     title = f"Layer {result.layer}, {pairs['held_out_kept']} of {pairs['held_out']} held-out pairs"
     rows = ([name, e.logit.value, e.margin.value, e.flips.value] for name, e in effects.items())
-    print_table([title, "Logit", "Margin", "Flips"], rows)
+    print_table([title, "Logit gap closed", "Margin gap closed", "Share flipped"], rows)
     if result.features:
         shares = ([one.layer, one.write, one.unexplained] for one in result.layers)
-        print_table(["Layer", "Write along the vector", "Share unexplained"], shares)
+        print_table(["Layer", "MLP's contribution to the vector", "Share unexplained"], shares)
         top = ([f.layer, str(f.feature), f.role, f.kappa] for f in result.features[:5])
-        print_table(["Layer", "Feature", "Role", "Kappa"], top)
+        print_table(["Layer", "Feature", "Role", "Attribution (kappa)"], top)
     if result.generations:
         texts = ([one.side, one.before, one.after] for one in result.generations)
-        print_table(["Prompt", "Before", "With the vector added or taken away"], texts)
+        print_table(["Prompt", "Before", "With the vector added or subtracted"], texts)
     for note in result.notes:
         print(note)
 
 
 def _cell(value: Any) -> Text:
-    """As `Text`, in which square brackets are not markup."""
+    """Format a value as rich `Text`, so that square brackets are not read as markup."""
     match value:
         case None:
             return Text("-")
@@ -102,14 +102,14 @@ def _cell(value: Any) -> Text:
 
 
 def print_memory(needs: list[dict[str, Any]], n_ranks: int) -> None:
-    """`needs` has rank 0, and rank 1 for all the others."""
+    """Print peak memory by rank. `needs` holds rank 0, and rank 1 to stand for all the others."""
     rows = (
         [
-            f"1, and so each up to {n_ranks - 1}" if need["rank"] and n_ranks > 2 else need["rank"],
+            f"1 (and each up to {n_ranks - 1})" if need["rank"] and n_ranks > 2 else need["rank"],
             need["device"],
             f"{need['bytes'] / 1e9:.2f}",
             ", ".join(f"{part} {size / 1e9:.2f}" for part, size in need["parts"].items()),
         ]
         for need in needs
     )
-    print_table(["Rank", "Device", "GB at the peak", "Of which"], rows)
+    print_table(["Rank", "Device", "Peak GB", "Breakdown (GB)"], rows)
