@@ -50,7 +50,11 @@ def print_text(title: str, text: str) -> None:
 
 
 def print_evaluations(columns: Sequence[dict[str, Any]]) -> None:
-    rows = ([label, *(c.get(key) for c in columns)] for key, label in _EVALUATION_ROWS.items())
+    """Print one column for each source, leaving out the rows that apply to none of them."""
+    labels = dict(_EVALUATION_ROWS)
+    if not any(column.get("n_turn_starts") for column in columns):
+        del labels["n_turn_starts"], labels["variance_explained_turn_starts"]
+    rows = ([label, *(c.get(key) for c in columns)] for key, label in labels.items())
     print_table(
         ["", *(column["data"] for column in columns)],
         (row for row in rows if any(value is not None for value in row[1:])),

@@ -50,6 +50,18 @@ def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files
         assert got == {k: v and pytest.approx(v, rel=1e-3) for k, v in expected.items()}
 
 
+def test_eval_shows_turn_starts_only_if_a_source_has_some(run, model_folder, files):
+    path = save_release("a.pt", random_weights(), k=8)
+    on_text = ["eval", path, "--model", model_folder(), "--no_losses", "--data", files["held_out"]]
+    table = run(*on_text)
+    assert "L0" in table and "assistant's turn" not in table and "explained there" not in table
+
+    table = run(*on_text, "--data", files["tools"])
+    line = next(line for line in table.splitlines() if "assistant's turn" in line)
+    in_text, in_conversations = map(int, line.split()[-2:])
+    assert in_text == 0 < in_conversations and "explained there" in table
+
+
 def test_eval_puts_the_cards_figures_beside_a_released_id(run, files, monkeypatch):
     path = save_release("qwen35-9b/transcoder_layer26.pt", random_weights(), 26)
     monkeypatch.setattr("sae_lens_transcoders.formats.hub.hf_hub_download", lambda *_, **__: path)
