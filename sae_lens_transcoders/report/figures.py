@@ -1,4 +1,4 @@
-"""The report's plots. Plotly reads some HTML in labels, so all of the user's text is escaped."""
+"""The report's plots. Plotly renders some HTML in labels, so all user text is escaped."""
 
 import html
 from collections import Counter
@@ -13,7 +13,7 @@ BLUE, ORANGE, GREY, INK = "#2563c9", "#d9601a", "#9aa3b2", "#1d2433"
 
 
 def sweep_figure(points: list[SweepPoint], verb_points: list[SweepPoint], chosen: int) -> Any:
-    figure = _figure("Layer at whose input the clean state is copied in", "Recovery")
+    figure = _figure("Layer whose input is patched", "Recovery")
     layers, flips = [p.layer for p in points], [p.effect.flips for p in points]
     figure.add_scatter(
         x=layers + layers[::-1],
@@ -26,8 +26,8 @@ def sweep_figure(points: list[SweepPoint], verb_points: list[SweepPoint], chosen
     )
     for name, some, measure, line in [
         ("Prompts that flip", points, "flips", {"color": BLUE}),
-        ("Share of the margin", points, "margin", {"color": GREY, "dash": "dot"}),
-        ("Flips, patched at the verb", verb_points, "flips", {"color": ORANGE}),
+        ("Margin gap closed", points, "margin", {"color": GREY, "dash": "dot"}),
+        ("Prompts that flip (patched at the verb)", verb_points, "flips", {"color": ORANGE}),
     ]:
         if some:
             values = [getattr(point.effect, measure).value for point in some]
@@ -37,7 +37,7 @@ def sweep_figure(points: list[SweepPoint], verb_points: list[SweepPoint], chosen
 
 
 def formation_figure(formation: Formation) -> Any:
-    figure = _figure("Layer", "Write along the vector")
+    figure = _figure("Layer", "Contribution to the vector")
     for name, values, colour in [
         ("MLP", formation.mlp, BLUE),
         ("Attention", formation.attention, ORANGE),
