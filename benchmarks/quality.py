@@ -10,8 +10,8 @@ import datasets
 import sae_lens
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.models.architectures import bridge_hooks
-from sae_lens_transcoders.models.parts import model_type_of
+from sae_lens_transcoders.models.hook_names import bridge_hooks
+from sae_lens_transcoders.models.kinds import adapt
 
 
 def parser(description, model, layer, d_sae):
@@ -45,7 +45,7 @@ class Bench:
             dataset_path="prose-train",
             model_name=args.model,
             model_batch_size=16,
-            hook_name=bridge_hooks(args.layer, model_type_of(self.model))[0],
+            hook_name=bridge_hooks(args.layer, adapt(self.model).family)[0],
             d_in=self.model.config.hidden_size,
             training_tokens=int(1.04 * args.tokens),  # some are left out
             context_size=128,

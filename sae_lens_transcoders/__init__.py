@@ -18,6 +18,7 @@ __all__ = [
     "Pair",
     "ReLUTrainingTranscoderConfig",
     "TopKTrainingTranscoderConfig",
+    "TranscoderSet",
     "TranscoderTrainingRunner",
     "Vector",
     "ablate",

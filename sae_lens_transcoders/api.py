@@ -16,18 +16,17 @@ from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
 from sae_lens_transcoders.models.identity import allow_other_model
 from sae_lens_transcoders.models.loading import load_model
-from sae_lens_transcoders.models.running import hooked
-from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.plugin import register_releases
-from sae_lens_transcoders.replacement.hooks import splice
 from sae_lens_transcoders.replacement.interventions import (
     ablate,
-    read_features,
     scale_features,
     set_features,
     steer,
     swap_features,
 )
+from sae_lens_transcoders.replacement.model import hooked
+from sae_lens_transcoders.replacement.reading import read_features
+from sae_lens_transcoders.replacement.splicing import splice
 from sae_lens_transcoders.report.pages import explain, profile_features, trace_circuit
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,
@@ -35,3 +34,5 @@ from sae_lens_transcoders.training.config import (
     TopKTrainingTranscoderConfig,
 )
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
+from sae_lens_transcoders.transcoders.metadata import layer_of
+from sae_lens_transcoders.transcoders.sets import TranscoderSet

@@ -22,6 +22,7 @@ from sae_lens.loading.pretrained_saes_directory import (
     PretrainedSAELookup,
     get_pretrained_saes_directory,
 )
+from torch import Tensor
 
 from sae_lens_transcoders.formats import loading
 from sae_lens_transcoders.formats.catalog import (
@@ -33,13 +34,13 @@ from sae_lens_transcoders.formats.catalog import (
     users_files,
 )
 from sae_lens_transcoders.formats.metadata import is_ours
-from sae_lens_transcoders.models.architectures import bridge_hooks
-from sae_lens_transcoders.models.parts import model_type_of
-from sae_lens_transcoders.models.sites import Site, site_of
-from sae_lens_transcoders.replacement.hooks import LastListener
+from sae_lens_transcoders.models.hook_names import bridge_hooks, names_raw_output
+from sae_lens_transcoders.models.points import Point
+from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.replacement.sites import Site
 from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
-from sae_lens_transcoders.transcoders import classes as transcoder
+from sae_lens_transcoders.transcoders.classes import CLASSES
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def attach() -> None:
     loaders.NAMED_PRETRAINED_SAE_LOADERS[OUR_LOADER] = loading.load_from_hub
     loaders.NAMED_PRETRAINED_SAE_CONFIG_GETTERS[OUR_LOADER] = loading.config_from_hub
     _list(catalog())
-    for inference_class, config in transcoder.CLASSES.items():
+    for inference_class, config in CLASSES.items():
         sae_lens.register_sae_class(config.architecture(), inference_class, config)
     for config in CONFIGS:
         sae_lens.register_sae_training_class(config.architecture(), _RunnerOnly, config)
@@ -173,41 +174,46 @@ def _wrap_add_sae(model_class: Any) -> None:
     def add_sae_or_transcoder(model: Any, sae: Any, *args: Any, **kwargs: Any) -> None:
         if not is_ours(sae):
             return add_sae(model, sae, *args, **kwargs)
-        site, metadata = site_of(model, sae), sae.cfg.metadata
-        with _hook_names_for(model, metadata, site):
+        replacement, metadata = ReplacementModel(model, sae), sae.cfg.metadata
+        site = replacement.site(*replacement.transcoders.layers)
+        if site.addend is not None:
+            raise ValueError("No one hook holds this block's experts' summed output. Use `splice`.")
+        with _hook_names_for(replacement, metadata, site):
             add_sae(model, sae, *args, **kwargs)
-        return _adapt(model._acts_to_saes[metadata.hook_name], site)
+        return _feed(model._acts_to_saes[metadata.hook_name], replacement, site)
 
     model_class.add_sae = add_sae_or_transcoder
 
 
 @contextmanager
-def _hook_names_for(model: Any, metadata: Any, site: Site) -> Iterator[None]:
+def _hook_names_for(replacement: ReplacementModel, metadata: Any, site: Site) -> Iterator[None]:
     """Make the metadata's names mean the site, where this model spells it another way."""
-    y_name = metadata.hook_name_out
-    if isinstance(model, sae_lens.SAETransformerBridge):
-        x_hook, y_hook = bridge_hooks(site.layer, model_type_of(model))
-        names = {metadata.hook_name: x_hook, y_name: y_hook}
-        model.hook_aliases = model.hook_aliases | {a: b for a, b in names.items() if a != b}
-    else:
-        metadata.hook_name_out = site.y_hook
+    model, y_name = replacement.model.model, metadata.hook_name_out
+    if replacement.model.hugging_face is None:
+        metadata.hook_name_out = site.write.name
+    elif names_raw_output(y_name, site.layer):
+        own = bridge_hooks(site.layer, replacement.model.family)
+        names = zip((metadata.hook_name, y_name), own, strict=True)
+        model.hook_aliases = model.hook_aliases | {a: b for a, b in names if a != b}
     try:
         yield
     finally:
         metadata.hook_name_out = y_name
 
 
-def _adapt(wrapper: Any, site: Site) -> None:
-    sae = wrapper.sae
-    listen = LastListener(site, lambda x: wrapper.capture_input(x.to(sae.device)))
+def _feed(wrapper: Any, replacement: ReplacementModel, site: Site) -> None:
+    """Give SAELens's wrapper the x of our pass, and its output the model's dtype and device."""
+    passes, sae = replacement.passes, wrapper.sae
 
-    def before(_: Any, args: Any) -> Any:
-        wrapper.like_y = args[0].new_empty(0)
-        return args[0].to(sae.device)
+    def before(y: Tensor) -> Tensor:
+        wrapper.capture_input(passes.current.x(site).view_as(y).to(sae.device))
+        wrapper.like_y = y.new_empty(0)
+        return y.to(sae.device)
 
     # In the place of SAELens's capture of x, so that `reset_saes` removes it.
     capture = wrapper.input_capture_handle
     capture.hook.remove()
-    capture.hook = site.x_point.register_forward_pre_hook(lambda *_: listen())  # type: ignore[union-attr]
-    wrapper.register_forward_pre_hook(before)
-    wrapper.register_forward_hook(lambda _, __, output: output.to(wrapper.like_y))
+    capture.hook = site.start.attach(lambda h: passes.current.begin(site, h), all_threads=True)
+    passes.watch(replacement.model)
+    Point(wrapper, "input").attach(before, all_threads=True)
+    Point(wrapper).attach(lambda output: output.to(wrapper.like_y), all_threads=True)

@@ -19,8 +19,9 @@ from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.decisions.causal import usable
 from sae_lens_transcoders.decisions.contrast import token_id
 from sae_lens_transcoders.files import save_under_free_name
-from sae_lens_transcoders.models.architectures import site_id
-from sae_lens_transcoders.models.loading import tokenizer_of, usable_device
+from sae_lens_transcoders.models.hook_names import site_id
+from sae_lens_transcoders.models.kinds import adapt
+from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.models.precision import use_fast_products
 
 _HELD_OUT_TEXTS = 60
@@ -30,7 +31,7 @@ def run(args: Namespace) -> None:
     device = usable_device(None)
     model = slt.load_model(args.model, device, model_class_name="AutoModelForCausalLM")
     use_fast_products(model)
-    model.tokenizer = tokenizer_of(model)
+    model.tokenizer = adapt(model).tokenizer
     verbs = samples.CLEAN_VERBS, samples.CORRUPT_VERBS
     pairs = slt.build_pairs(model.tokenizer, samples.probe_requests(), *verbs, samples.TOOLS)
     token, screen = token_id(model.tokenizer, args.token), not args.no_screen

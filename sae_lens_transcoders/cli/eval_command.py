@@ -8,7 +8,7 @@ from sae_lens_transcoders.features.evaluation import evaluate
 from sae_lens_transcoders.formats.catalog import released_as
 from sae_lens_transcoders.formats.loading import load_transcoder
 from sae_lens_transcoders.models.loading import usable_device
-from sae_lens_transcoders.models.sites import require_own_decoder
+from sae_lens_transcoders.transcoders.metadata import require_own_decoder
 
 
 def run(args: Namespace) -> None:

@@ -9,9 +9,9 @@ from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.decisions.contrast import token_id
-from sae_lens_transcoders.decisions.explanation import template_date_of
 from sae_lens_transcoders.models.loading import load_tokenizer
 from sae_lens_transcoders.report.pages import explain, require_unused
+from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 
 def run(args: Namespace) -> None:
@@ -19,7 +19,7 @@ def run(args: Namespace) -> None:
     transcoders = options.transcoders(args, args.transcoders)
     name, revision = options.model_source(args, transcoders)
     tokenizer = load_tokenizer(name, revision=revision)
-    pairs = _pairs(args, tokenizer, template_date_of(transcoders))
+    pairs = _pairs(args, tokenizer, TranscoderSet.of(transcoders).template_date)
     token = token_id(tokenizer, args.token)
     if args.data:
         Source.of(args.data).try_reading()

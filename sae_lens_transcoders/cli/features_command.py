@@ -7,8 +7,8 @@ from sae_lens import Transcoder
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_table
 from sae_lens_transcoders.data.rows import Source
-from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.report.pages import profile_features, require_unused
+from sae_lens_transcoders.transcoders.metadata import layer_of
 
 
 def run(args: Namespace) -> None:

@@ -5,12 +5,19 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sae_lens import Transcoder
+from torch import nn
 
 from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
-from sae_lens_transcoders.models.identity import ALLOWING_FLAG, ModelIdentity, allow_other_model
+from sae_lens_transcoders.models.identity import (
+    ALLOWING_FLAG,
+    ModelIdentity,
+    allow_other_model,
+    require_own_model,
+)
+from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.models.loading import (
     ModelClass,
     hub_name,
@@ -19,8 +26,6 @@ from sae_lens_transcoders.models.loading import (
     pinned,
     usable_device,
 )
-from sae_lens_transcoders.models.parts import Model
-from sae_lens_transcoders.models.sites import require_own_model
 from sae_lens_transcoders.report.pages import REPORT, Page
 
 HUB_TOKENS = 100_000
@@ -51,7 +56,7 @@ def model_source(args: Namespace, loaded: Sequence[Transcoder]) -> tuple[str, st
         raise
 
 
-def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) -> Model:
+def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) -> nn.Module:
     """The plain model is the faster one, but only the bridge has other people's hooks."""
     kind: ModelClass = "AutoModelForCausalLM" if all(map(is_ours, loaded)) else "TransformerBridge"
     name, revision = model_source(args, loaded)
@@ -63,7 +68,7 @@ def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) ->
     if args.allow_other_model:
         return allow_other_model(model)
     for transcoder in loaded:
-        require_own_model(model, transcoder, ALLOWING_FLAG)
+        require_own_model(adapt(model), transcoder, ALLOWING_FLAG)
     return model
 
 

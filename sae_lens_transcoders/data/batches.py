@@ -1,6 +1,6 @@
 """Group contexts into passes of the model, so that little is padding and little is run twice."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -9,11 +9,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from sae_lens_transcoders.data.contexts import Context
-from sae_lens_transcoders.models.prefix import common_length
+from sae_lens_transcoders.models.prefix import PrefixCache, common_length
+
+MAX_CONTINUATION = 4096
+"""Tokens after a prefix need an attention mask of quadratic size. A whole context needs none."""
 
 
 class Continuation(NamedTuple):
-    """A context, cut into a prefix that is not run again and the tokens that follow it."""
+    """A context, split into a prefix whose state is reused and the tokens that follow it."""
 
     prefix: tuple[int, ...]
     tokens: list[int]
@@ -31,19 +34,26 @@ class TokenBatch(NamedTuple):
     """(batch, position)"""
     rows: list[Continuation]
 
+    @property
+    def mask(self) -> Tensor:
+        """(batch, position): the tokens that are not padding."""
+        lengths = torch.tensor([len(row.tokens) for row in self.rows])
+        return torch.arange(self.tokens.shape[1]) < lengths[:, None]
 
-def continuations(
-    contexts: Iterable[tuple[Context, Tensor]], pass_cost: float
-) -> list[Continuation]:
+
+def continuations(contexts: list[tuple[Context, Tensor]], cache: PrefixCache) -> list[Continuation]:
     """Contexts and their counted tokens, in the order of their passes: by prefix, longest first.
 
     Rows of one pass need the same prefix, so a prefix is shortened to take in more rows, as long as
-    that repeats fewer tokens than `pass_cost`. If that is infinite, no prefix is cut off.
+    that repeats fewer tokens than the cache's `pass_cost`.
     """
+    pass_cost = cache.pass_cost if any(c.n_repeated for c, _ in contexts) else torch.inf
     whole: list[tuple[Context, Tensor]] = []
     repeating: list[tuple[Context, Tensor]] = []
     for pair in contexts:
-        (repeating if pair[0].n_repeated and pass_cost < torch.inf else whole).append(pair)
+        n_repeated, n_new = pair[0].n_repeated, len(pair[0].tokens) - pair[0].n_repeated
+        is_worth_it = n_repeated and n_new <= max(n_repeated, MAX_CONTINUATION)
+        (repeating if is_worth_it and pass_cost < torch.inf else whole).append(pair)
     rows = [
         Continuation(prefix, c.tokens[len(prefix) :], counted[len(prefix) :], c.is_conversation)
         for prefix, group in [((), whole), *_by_prefix(repeating, pass_cost)]

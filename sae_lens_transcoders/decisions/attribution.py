@@ -5,7 +5,6 @@ activation is delta, its write along the vector is beta = s <W_dec[f], u>, and i
 vector is kappa = delta x beta (Gong et al., arXiv 2610.09624).
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from sae_lens_transcoders.decisions.contrast import Observation
 from sae_lens_transcoders.decisions.vector import Vector
-from sae_lens_transcoders.replacement.codes import decoder_rows
-from sae_lens_transcoders.transcoders.classes import run_in_chunks
+from sae_lens_transcoders.transcoders.sae_lens_formula import formula_of
+from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
 N_CHECKED = 5
 N_RANKED = 20
@@ -39,13 +38,19 @@ class Write(NamedTuple):
 
 @torch.no_grad()
 def split_write(
-    transcoder: Transcoder, x: Tensor, y: Tensor, direction: Tensor, residual_scale: float = 1.0
+    transcoder: Transcoders,
+    x: Tensor,
+    y: Tensor,
+    direction: Tensor,
+    residual_scale: float = 1.0,
+    layer: int | None = None,
 ) -> Write:
     """Split an MLP's mean write along a direction into features (d_sae,), bias, skip and error.
 
     x and y are (tokens, d_model), and `direction` is (d_model,), in the residual stream.
-    `residual_scale` is what the model multiplies y by as it adds it there.
+    `residual_scale` is what the model multiplies y by as it adds it there. A set needs `layer`.
     """
+    formula = formula_of(_only(transcoder, layer), hooks=False)
     readout = residual_scale * direction.float().cpu()
 
     def along(rows: Tensor) -> Tensor:
@@ -53,16 +58,23 @@ def split_write(
             [part.float() @ readout.to(part.device) for part in rows.split(8192)]
         ).cpu()
 
-    activations, predicted = torch.zeros(transcoder.cfg.d_sae), 0.0
-    for output, code in run_in_chunks(transcoder, x):
+    activations, predicted, bias_and_skip = torch.zeros(len(formula.W_dec)), 0.0, 0.0
+    for part in formula.chunks(x):
+        code, share = formula.encode(part), len(part) / len(x)
         activations += code.to_sparse().float().sum(0).to_dense().cpu() / len(x)
-        predicted += float(along(output).sum()) / len(x)
-    beta = along(decoder_rows(transcoder, slice(None)))
-    total, bias = float(along(y).mean()), float(along(transcoder.b_dec[None]))
-    skip = 0.0
-    if hasattr(transcoder, "W_skip"):
-        skip = float(along(x.to(transcoder.W_skip) @ transcoder.W_skip.T).mean())
+        predicted += share * float(along(formula.decode(code, part)).mean())
+        bias_and_skip += share * float(along(torch.atleast_2d(formula.bias_and_skip(part))).mean())
+    beta = along(formula.decoder_rows(slice(None)))
+    total, bias = float(along(y).mean()), float(along(formula.b_dec[None]))
+    skip = 0.0 if formula.W_skip is None else bias_and_skip - bias
     return Write(total, activations * beta, bias, skip, total - predicted, activations, beta)
+
+
+def _only(transcoder: Transcoders, layer: int | None) -> Transcoder:
+    if isinstance(transcoder, Transcoder):
+        return transcoder
+    transcoders = TranscoderSet.of(transcoder)
+    return transcoders.at(*transcoders.by_layer({layer: None}, layer is not None))
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class Feature:
 
 @dataclass(frozen=True)
 class LayerShares:
-    """One MLP's write along the vector, clean less corrupt: features + skip + error."""
+    """What one MLP adds to the vector, along its direction. `write` = features + skip + error."""
 
     layer: int
     write: float
@@ -91,30 +103,29 @@ class LayerShares:
     unexplained: float | None
     """error / write"""
     k_clean: float
-    """The sum of |kappa| over the features that are more active on clean prompts."""
+    """Total attribution (|kappa|) of the features that are more active on clean prompts."""
     k_corrupt: float
 
 
 class Attribution:
     """Features ranked on the training pairs, with a control for each of the strongest.
 
-    `seen` is from `Contrast.observe`, `transcoders` are by layer, and `scale` is the contrast's
+    `seen` is from `Contrast.observe`, and `scale` is the contrast's
     `residual_scale`. It gives `ranked`, a list of features, and `layers`, each MLP's shares.
     """
 
     def __init__(
-        self, seen: Observation, vector: Vector, transcoders: Mapping[int, Transcoder], scale: float
+        self, seen: Observation, vector: Vector, transcoders: Transcoders, scale: float
     ) -> None:
-        self.transcoders = transcoders
-        vector.require_own_model(seen.contrast.model)
-        for transcoder in transcoders.values():
-            seen.contrast.require_observed(transcoder)
+        self.transcoders = TranscoderSet.of(transcoders)
+        vector.require_own_model(seen.contrast.adapter)
+        seen.contrast.require_observed(self.transcoders)
         self._writes = {
             layer: [
                 split_write(transcoder, side.x[:, layer], side.y[:, layer], vector.direction, scale)
                 for side in (seen.clean, seen.corrupt)
             ]
-            for layer, transcoder in sorted(transcoders.items())
+            for layer, transcoder in zip(self.transcoders.layers, self.transcoders, strict=True)
         }
         self.layers = [self._shares(layer) for layer in self._writes]
         # Later layers write after the vector is read, so they cannot have formed it.
@@ -159,11 +170,11 @@ class Attribution:
 
     @torch.no_grad()
     def _activity(self, layer: int) -> Tensor:
-        norms = decoder_rows(self.transcoders[layer], slice(None)).norm(dim=1).float().cpu()
+        norms = self.transcoders.formula(layer).decoder_rows(slice(None)).norm(dim=1).float().cpu()
         return sum(write.activations.abs() for write in self._writes[layer]) * norms
 
     def _add_control_for(self, feature: Feature, activity: Tensor) -> None:
-        """The unranked feature of its layer that writes the nearest amount, in any direction."""
+        """The unranked feature of its layer whose mean activation times decoder norm is closest."""
         layer = feature.layer
         distance = (activity.log() - activity[feature.feature].log()).abs()
         taken = (*self.ranked, *self.controls.values())

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from sae_lens_transcoders.decisions import intervals
+from sae_lens_transcoders.decisions.branches import Trace
 from sae_lens_transcoders.decisions.contrast import (
     Contrast,
     Edits,
@@ -18,7 +18,6 @@ from sae_lens_transcoders.decisions.contrast import (
 )
 from sae_lens_transcoders.decisions.intervals import Estimate
 from sae_lens_transcoders.decisions.vector import Vector
-from sae_lens_transcoders.models.prefix import Trace
 
 N_RANDOM_VECTORS = 4
 ENOUGH_RECOVERY = 0.9
@@ -35,7 +34,7 @@ class Effect:
 
 
 def effect(seen: Observation, side: Side, *names: object) -> Effect:
-    """Of edits of one side, averaged. Positive is towards the other side."""
+    """The mean effect of the named edits on one side. It is positive towards the other side."""
     is_corrupt = side is seen.corrupt
     edited = [side.edited[name] for name in names]
     shares = []
@@ -50,7 +49,7 @@ def effect(seen: Observation, side: Side, *names: object) -> Effect:
 
 
 def usable(seen: Observation, screen: bool, name: str) -> Observation:
-    """The pairs to go on with. Refuses if there is nothing to explain in them."""
+    """The pairs that pass the screen, if it is on. Raises if the two sides do not differ."""
     kept = seen.screened() if screen else seen
     gap = float((seen.clean.scores.margin - seen.corrupt.scores.margin).mean())
     if kept.pairs and (screen or abs(gap) >= intervals.NO_GAP):
@@ -80,7 +79,7 @@ def patching_sweep(seen: Observation) -> list[SweepPoint]:
 
 
 def choose_layer(points: list[SweepPoint], by_flips: bool = True) -> int:
-    """The first that recovers nine tenths of what the best does: late patches always succeed."""
+    """The first layer with 90% of the best recovery. Not the best, since late patches all work."""
     estimates = [point.effect.flips if by_flips else point.effect.margin for point in points]
     values = [estimate.value or 0.0 for estimate in estimates]
     if by_flips and not any(values):
@@ -91,7 +90,7 @@ def choose_layer(points: list[SweepPoint], by_flips: bool = True) -> int:
 
 @dataclass(frozen=True)
 class Formation:
-    """Clean less corrupt along the vector, by who wrote it. The parts add up to its norm."""
+    """What each component adds to the vector, along its direction. The parts sum to its norm."""
 
     embedding: float
     attention: list[float]
@@ -103,16 +102,18 @@ def formation(seen: Observation, vector: Vector, residual_scale: float) -> Forma
 
     Both are lists of `vector.layer` numbers. `residual_scale` is the contrast's.
     """
+    vector.require_own_model(seen.contrast.adapter)
 
-    vector.require_own_model(seen.contrast.model)
-
-    def along(name: str) -> Tensor:
-        difference = getattr(seen.clean, name) - getattr(seen.corrupt, name)
-        return difference.mean(0)[: vector.layer] @ vector.direction
-
-    before = along("block_input")
-    attention, mlp = along("after_attention") - before, residual_scale * along("y")
-    return Formation(float(before[0]), attention.tolist(), mlp.tolist())
+    stream, y = (
+        (clean - corrupt).mean(0) @ vector.direction
+        for clean, corrupt in [
+            (seen.clean.block_input, seen.corrupt.block_input),
+            (seen.clean.y, seen.corrupt.y),
+        ]
+    )
+    mlp = residual_scale * y[: vector.layer]
+    attention = stream.diff()[: vector.layer] - mlp
+    return Formation(float(stream[0]), attention.tolist(), mlp.tolist())
 
 
 def vector_edits(vector: Vector) -> tuple[Edits, Callable[[Trace], Edits]]:
@@ -144,7 +145,7 @@ def score_vector(contrast: Contrast, vector: Vector, screen: bool = True) -> Vec
 
     The vector (d_model,) is applied at each prompt's last token. Each score has its interval.
     """
-    vector.require_own_model(contrast.model)
+    vector.require_own_model(contrast.adapter)
     seen = contrast.intervene(*vector_edits(vector))
     return vector_scores(usable(seen, screen, "held-out"), vector.layer)
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from sae_lens_transcoders.decisions.attribution import Attribution, Feature
+from sae_lens_transcoders.decisions.branches import Trace, Variant
 from sae_lens_transcoders.decisions.causal import Effect, effect
 from sae_lens_transcoders.decisions.contrast import Edits, Observation
-from sae_lens_transcoders.models.prefix import Trace, Variant
-from sae_lens_transcoders.replacement.codes import activations_of, decoder_rows
-from sae_lens_transcoders.replacement.interventions import FeatureEdit
+from sae_lens_transcoders.replacement.layer_state import FeatureEdit
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,11 @@ class Check:
     ablate_clean: Effect
     ablate_corrupt: Effect
     swap: Effect
-    """The corrupt prompt, with its clean twin's activations."""
+    """The corrupt prompt, with these features' activations taken from the clean one."""
     steer_clean: Effect
-    """Less the training pairs' delta; for a control, a push as long as its partner's."""
+    """Subtracts each feature's delta. A control is pushed as far as the feature that it matches."""
     steer_corrupt: Effect
-    """Plus it."""
+    """Adds the same."""
 
 
 class Checks:
@@ -41,18 +40,18 @@ class Checks:
         self._pushes = {name: group for name, group in groups.items() if group}
 
     def edits(self, clean: Trace | None) -> Edits:
-        """For the clean prompts or, given a pair's clean trace, for its corrupt one."""
+        """The edits of a clean prompt or, given the clean one's trace, of a corrupt prompt."""
         kinds = ("ablate", "steer") if clean is None else ("ablate", "steer", "swap")
         return {
             (kind, name): Variant(
-                mlp={f.layer: self._edit(kind, f.layer, group, clean) for f in group}
+                features={f.layer: self._edit(kind, f.layer, group, clean) for f in group}
             )
             for kind in kinds
             for name, group in self._pushes.items()
         }
 
     def results(self, seen: Observation) -> list[Check]:
-        """`seen` is the held-out pairs under `edits`."""
+        """`seen` is the result of running the held-out pairs with `edits`."""
         return [
             Check(
                 name,
@@ -70,20 +69,18 @@ class Checks:
     def _edit(
         self, kind: str, layer: int, group: dict[Feature, float], clean: Trace | None
     ) -> FeatureEdit:
-        transcoder = self._transcoders[layer]
+        formula = self._transcoders.formula(layer, hooks=False)
         pushes = {f.feature: push for f, push in group.items() if f.layer == layer}
-        numbers = torch.tensor(list(pushes), device=transcoder.device)
+        numbers = torch.tensor(list(pushes), device=formula.W_dec.device)
         if kind == "steer":
             sign = -1 if clean is None else 1
-            return FeatureEdit(
-                transcoder, numbers, None, sign * torch.tensor(list(pushes.values()))
-            )
+            return FeatureEdit(numbers, None, sign * torch.tensor(list(pushes.values())))
         values = torch.zeros(len(numbers))
         if kind == "swap" and clean is not None:
-            values = activations_of(transcoder, clean.x[layer, -1:], numbers)
-        return FeatureEdit(transcoder, numbers, torch.zeros(()), values)
+            values = formula.activations(clean.x[layer, -1:], numbers)
+        return FeatureEdit(numbers, torch.zeros(()), values)
 
     @torch.no_grad()
     def _norm(self, feature: Feature) -> float:
         number = slice(feature.feature, feature.feature + 1)
-        return float(decoder_rows(self._transcoders[feature.layer], number).float().norm())
+        return float(self._transcoders.formula(feature.layer).decoder_rows(number).float().norm())

@@ -5,47 +5,34 @@
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
-from sae_lens import Transcoder
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from sae_lens_transcoders.data.pairs import Pair
+from sae_lens_transcoders.data.pairs import Pair, read_pairs
+from sae_lens_transcoders.data.rows import Data
+from sae_lens_transcoders.decisions.branches import BranchRunner, Trace, Variant, linear_site
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.models.identity import ModelIdentity
-from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.parts import (
-    Model,
-    blocks_of,
-    name_of,
-    readout_of,
-    underlying_model,
-)
-from sae_lens_transcoders.models.prefix import PrefixRunner, Trace, Variant
-from sae_lens_transcoders.models.running import max_positions, without_dropout
-from sae_lens_transcoders.models.sites import (
-    Site,
-    mlp_site,
-    require_own_decoder,
-    site_of,
-    write_site,
-)
+from sae_lens_transcoders.models.prefix import can_run_in_parts
 from sae_lens_transcoders.privacy import public_name
+from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.transcoders.sets import Transcoders
 
 Edits = Mapping[Any, Variant]
 
 
 class Scores(NamedTuple):
-    """How strongly the model gives the token. All have one shape, with pairs first."""
+    """How strongly the model predicts the token, for each pair."""
 
     logit: Tensor
     margin: Tensor
-    """Over the best other token."""
+    """The token's logit minus the largest other logit."""
 
     @property
     def is_top(self) -> Tensor:
@@ -62,13 +49,12 @@ class Side:
     scores: Scores
     edited: dict[Hashable, Scores]
     block_input: Tensor
-    after_attention: Tensor
     x: Tensor
     y: Tensor
 
     def at(self, kept: Tensor) -> "Side":
         edited = {name: scores.at(kept) for name, scores in self.edited.items()}
-        activations = (t[kept] for t in (self.block_input, self.after_attention, self.x, self.y))
+        activations = (t[kept] for t in (self.block_input, self.x, self.y))
         return Side(self.scores.at(kept), edited, *activations)
 
 
@@ -89,69 +75,62 @@ class Observation:
 class Contrast:
     """A model, some pairs, and the token that tells their two sides apart.
 
-    Its observations hold scores (pairs,), and activations (pairs, layers, d_model). Their x is the
-    MLP's input, or in the layer of one of `transcoders`, wherever that reads it.
+    Its observations hold scores (pairs,) and activations (pairs, layers, d_model). Their x is the
+    MLP's input, except in the layers of `transcoders`, where it is whatever those read.
     """
 
     def __init__(
         self,
-        model: Model,
-        pairs: Sequence[Pair],
+        model: nn.Module,
+        pairs: Sequence[Pair] | Data,
         token: str | int,
         progress: bool = False,
-        transcoders: Iterable[Transcoder] = (),
+        transcoders: Transcoders = (),
     ) -> None:
-        if (plain := underlying_model(model)) is None:
+        self.replacement = ReplacementModel(model, transcoders)
+        self.model, self.adapter, self._progress = model, self.replacement.model, progress
+        if self.adapter.hugging_face is None:
             raise ValueError(
                 "A contrast runs on a TransformerBridge or a Hugging Face model. "
-                f'Use sae_lens_transcoders.load_model("{name_of(model)}").'
+                f'Use sae_lens_transcoders.load_model("{self.adapter.name}").'
             )
-        self.model, self.tokenizer, self._progress = plain, tokenizer_of(model), progress
-        self.n_layers = len(blocks_of(plain))
-        self.residual_scale = mlp_site(model, 0).residual_scale  # also refuses a folded model
+        self.tokenizer, self.residual_scale = self.adapter.tokenizer, self.adapter.residual_scale
+        pairs = read_pairs(pairs, self.tokenizer, self.replacement.transcoders.template_date)
         self.token = token_id(self.tokenizer, token)
-        self.training, self.held_out = split(pairs, max_positions(model))
-        self._given_model = model
-        sites = [_writing_site(model, transcoder) for transcoder in transcoders]
-        self._sites = {site.layer: site for site in sites}
-        with without_dropout(plain):
-            self._runner = PrefixRunner(
-                plain, [p for pair in pairs for p in (pair.clean, pair.corrupt)], sites
-            )
+        self.training, self.held_out = split(pairs, self.adapter.max_positions)
+        prompts = [prompt for pair in pairs for prompt in (pair.clean, pair.corrupt)]
+        self._runner = BranchRunner(self.replacement, prompts)
 
-    def require_observed(self, transcoder: Transcoder) -> None:
-        """Refuses a transcoder whose x and y are not the ones that the observations hold."""
-        site = _writing_site(self._given_model, transcoder)
-        observed = self._sites.get(site.layer) or write_site(self._given_model, site.layer)
-        if site.x_point is not observed.x_point:
-            raise ValueError(
-                f"This transcoder reads {transcoder.cfg.metadata.hook_name}, which was not "
-                "observed. Give it to `Contrast` among its `transcoders`."
-            )
-
-    @property
-    def logit_dtype(self) -> torch.dtype:
-        """The final norm has the dtype that the model computes in."""
-        return next(readout_of(self.model)[0].parameters()).dtype
+    def require_observed(self, transcoders: Transcoders) -> None:
+        """Refuse transcoders whose x and y are not the ones that the observations hold."""
+        other = ReplacementModel(self.model, transcoders)
+        for layer in other.transcoders.layers:
+            site, observed = linear_site(other, layer), self._runner.sites[layer]
+            name = other.transcoders.at(layer).cfg.metadata.hook_name
+            if site.read != observed.read or bool(site.normalise) != bool(observed.normalise):
+                raise ValueError(
+                    f"This transcoder reads {name}, "
+                    "which was not observed. Give it to `Contrast` among its `transcoders`."
+                )
 
     def observe(self, sweep: bool = True) -> Observation:
-        """The training pairs. With `sweep`, `corrupt.edited[l]` is patched at layer l."""
-        layers = range(1, self.n_layers) if sweep else ()
+        """Run the training pairs. With `sweep`, also patch the clean state in at each layer."""
+        layers = range(1, self.adapter.n_layers) if sweep else ()
         return self._run(self.training, "Training pairs", {}, lambda clean: patches(clean, layers))
 
     def intervene(self, on_clean: Edits, on_corrupt: Callable[[Trace], Edits]) -> Observation:
-        """The held-out pairs. `on_corrupt` is given the trace of the pair's clean prompt."""
+        """Run the held-out pairs with edits. `on_corrupt` gets the clean prompt's trace."""
         return self._run(self.held_out, "Held-out pairs", on_clean, on_corrupt)
 
     def sweep_verb(self, pairs: Sequence[Pair]) -> Observation:
         """As `observe`, but patching the last token at which the prompts differ."""
-        every_layer = partial(patches, layers=range(1, self.n_layers))
+        every_layer = partial(patches, layers=range(1, self.adapter.n_layers))
         return self._run(list(pairs), "Patching the verb", {}, every_layer, tail="verb")
 
     def fit_vector(self, seen: Observation, layer: int) -> Vector:
-        """The mean of clean less corrupt, (d_model,), at the input of a block."""
+        """The mean difference, clean minus corrupt, of a block's input (d_model,)."""
         difference = seen.clean.block_input[:, layer] - seen.corrupt.block_input[:, layer]
-        own = ModelIdentity.of(self.model, layer).to_metadata()
+        own = ModelIdentity.of(self.adapter, layer).to_metadata()
         facts: dict[str, Any] = own | {"model_name": public_name(own["model_name"])}
         return Vector(difference.mean(0), layer, **facts)
 
@@ -164,33 +143,25 @@ class Contrast:
         tail: Literal["last", "verb"] = "last",
     ) -> Observation:
         cleans, corrupts = [], []
-        with without_dropout(self.model):
+        with self.adapter.measuring():
+            run = partial(self._one, can_run_in_parts(self.adapter))
             for pair in tqdm(pairs, desc=title, unit="pair", disable=not self._progress):
                 shortest = min(len(pair.clean), len(pair.corrupt))
                 n_tail = 1 if tail == "last" else min(pair.shared_end + 1, shortest)
-                trace, side = self._one(pair.clean, on_clean, n_tail)
+                trace, side = run(pair.clean, on_clean, n_tail)
                 cleans.append(side)
-                corrupts.append(self._one(pair.corrupt, on_corrupt(trace), n_tail)[1])
+                corrupts.append(run(pair.corrupt, on_corrupt(trace), n_tail)[1])
         return Observation(pairs, _stacked(cleans), _stacked(corrupts), self)
 
-    def _one(self, prompt: list[int], edits: Edits, tail: int) -> tuple[Trace, Side]:
-        trace, logits = self._runner.run(prompt, list(edits.values()), tail)
+    def _one(
+        self, in_parts: bool, prompt: list[int], edits: Edits, tail: int
+    ) -> tuple[Trace, Side]:
+        trace, logits = self._runner.run(prompt, list(edits.values()), tail, in_parts)
         if not trace.logits.isfinite().all():
             raise FloatingPointError("The model's logits are not finite. Is it in float16?")
         edited = {name: scores_of(row, self.token) for name, row in zip(edits, logits, strict=True)}
         last_token = (activations[:, -1].clone() for activations in trace[1:])
         return trace, Side(scores_of(trace.logits, self.token), edited, *last_token)
-
-
-def _writing_site(model: Model, transcoder: Transcoder) -> Site:
-    require_own_decoder(transcoder.cfg.metadata)
-    site = site_of(model, transcoder)
-    if site.y_hook != (wanted := write_site(model, site.layer).y_hook):
-        raise ValueError(
-            f"In this model, features are attributed at {wanted}, and this transcoder writes at "
-            f"{transcoder.cfg.metadata.hook_name_out}."
-        )
-    return site
 
 
 def scores_of(logits: Tensor, token: int) -> Scores:

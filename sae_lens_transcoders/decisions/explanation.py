@@ -2,14 +2,14 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from sae_lens import Transcoder
+from torch import nn
 
-from sae_lens_transcoders.data.pairs import Pair, read_pairs
+from sae_lens_transcoders.data.pairs import Pair
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.decisions import causal, intervals
 from sae_lens_transcoders.decisions.attribution import Attribution, Feature, LayerShares
@@ -17,15 +17,15 @@ from sae_lens_transcoders.decisions.checks import Check, Checks
 from sae_lens_transcoders.decisions.contrast import Contrast, scores_of
 from sae_lens_transcoders.decisions.generations import Generation, generations
 from sae_lens_transcoders.decisions.intervals import Estimate
-from sae_lens_transcoders.decisions.vector import Vector
+from sae_lens_transcoders.decisions.vector import Vector, require_vector_layer
 from sae_lens_transcoders.features.profiles import Profiles, profile_features
 from sae_lens_transcoders.graphs.circuits import Circuit, trace_circuit
-from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.parts import Model, block_input_hook
-from sae_lens_transcoders.replacement.hooks import by_layer
+from sae_lens_transcoders.transcoders.sets import Transcoders
 
 N_CONTEXT_PAIRS = 4
 FEW_PAIRS = 5
+MAX_CIRCUIT_TOKENS = 512
+"""Gradients take memory for every token, so a circuit covers only the end of a long prompt."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Explanation:
 
 
 def explain(
-    model: Model,
+    model: nn.Module,
     pairs: Sequence[Pair] | Data,
     token: str | int,
-    transcoders: Transcoder | Sequence[Transcoder] = (),
+    transcoders: Transcoders = (),
     *,
     layer: int | None = None,
     screen: bool = True,
@@ -87,13 +87,12 @@ def explain(
         max_tokens: How much of that corpus to read.
         progress: Show progress bars.
     """
-    layers = by_layer(model, transcoders)
-    pairs = read_pairs(pairs, tokenizer_of(model), template_date_of(layers.values()))
+    contrast = Contrast(model, pairs, token, progress, transcoders)
+    transcoders = contrast.replacement.transcoders
     if layer is not None:
-        block_input_hook(model, layer := operator.index(layer))
+        require_vector_layer(contrast.adapter, layer := operator.index(layer))
     if data is not None and not isinstance(data, Iterator):
         Source.of(data).try_reading()
-    contrast = Contrast(model, pairs, token, progress, layers.values())
 
     training = causal.usable(contrast.observe(), screen, "training")
     sweep = causal.patching_sweep(training)
@@ -102,7 +101,7 @@ def explain(
         raise ValueError(
             f"There is no contrast to explain: at layer {vector.layer} the sides are equal."
         )
-    attribution = Attribution(training, vector, layers, contrast.residual_scale)
+    attribution = Attribution(training, vector, transcoders, contrast.residual_scale)
     checks = Checks(attribution)
     on_clean, on_corrupt = causal.vector_edits(vector)
     held_out = contrast.intervene(
@@ -140,23 +139,18 @@ def explain(
         features=attribution.ranked,
         checks=checks.results(held_out),
     )
-    result.notes.extend(_notes(result, screen, contrast.logit_dtype))
+    result.notes.extend(_notes(result, screen, contrast.adapter.dtype))
     if not attribution.ranked:
         return result
     profiles = _profiles(
-        model, layers, attribution.ranked, held_out.pairs, data, max_tokens, progress
+        model, transcoders, attribution.ranked, held_out.pairs, data, max_tokens, progress
     )
     circuit = None
     try:
-        circuit = _circuit(model, layers, examples[0], contrast.token) if examples else None
+        circuit = _circuit(model, transcoders, examples[0], contrast.token) if examples else None
     except torch.OutOfMemoryError:
         result.notes.append("There was not enough memory to trace a circuit.")
     return replace(result, profiles=profiles, circuit=circuit)
-
-
-def template_date_of(transcoders: Iterable[Transcoder]) -> str | None:
-    """The one that they were trained with, if any says."""
-    return next(filter(None, (one.cfg.metadata.template_date for one in transcoders)), None)
 
 
 def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:
@@ -184,8 +178,8 @@ def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:
 
 
 def _profiles(
-    model: Model,
-    layers: dict[int, Transcoder],
+    model: nn.Module,
+    transcoders: Transcoders,
     ranked: list[Feature],
     pairs: list[Pair],
     data: Data | None,
@@ -197,24 +191,24 @@ def _profiles(
         numbers[feature.layer].append(feature.feature)
     options: dict[str, Any] = {"n_contexts": 4, "max_tokens": max_tokens, "progress": progress}
     if data is not None:
-        return profile_features(model, list(layers.values()), numbers, data, **options)
+        return profile_features(model, transcoders, numbers, data, **options)
     prompts = [prompt for pair in pairs[:N_CONTEXT_PAIRS] for prompt in (pair.clean, pair.corrupt)]
     whole = max(2, *map(len, prompts))
-    found = profile_features(
-        model, list(layers.values()), numbers, prompts, context_size=whole, **options
-    )
+    found = profile_features(model, transcoders, numbers, prompts, context_size=whole, **options)
     return replace(found, data=f"{len(prompts)} held-out prompts")
 
 
-def _circuit(model: Model, layers: dict[int, Transcoder], pair: Pair, token: int) -> Circuit:
-    """For the token's margin on the clean prompt, from where that differs from its twin."""
+def _circuit(model: nn.Module, transcoders: Transcoders, pair: Pair, token: int) -> Circuit:
+    """For the token's margin on the clean prompt, from where it differs from the corrupt one."""
     return trace_circuit(
         model,
-        list(layers.values()),
+        transcoders,
         pair.clean,
         lambda logits: scores_of(logits[0, -1].float(), token).margin,
         n_nodes=14,
         n_edges=20,
         last_logits_only=True,
-        first_position=min(max(1, pair.shared_start), len(pair.clean) - 1),
+        first_position=min(
+            max(1, pair.shared_start, len(pair.clean) - MAX_CIRCUIT_TOKENS), len(pair.clean) - 1
+        ),
     )

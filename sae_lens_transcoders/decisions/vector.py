@@ -2,26 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.files import require_known_version, staged_file
+from sae_lens_transcoders.models.adapter import ModelAdapter
 from sae_lens_transcoders.models.identity import IDENTITY_KEYS, ModelIdentity
-from sae_lens_transcoders.models.parts import Model, block_input_hook
-from sae_lens_transcoders.models.positions import PositionMask, Positions
-from sae_lens_transcoders.models.running import Hook
-from sae_lens_transcoders.models.sites import mlp_site
+from sae_lens_transcoders.models.points import Hook
+from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.replacement.positions import PositionRule, Positions
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Vector:
-    """The mean of clean less corrupt, `values` (d_model,), at the input of block `layer`."""
+    """The mean difference, clean minus corrupt, of the input of block `layer`: (d_model,)."""
 
     values: Tensor
     layer: int
@@ -39,8 +38,10 @@ class Vector:
         """(d_model,), of length one."""
         return self.values / self.values.norm()
 
-    def require_own_model(self, model: Model) -> None:
-        if (width := mlp_site(model, self.layer).d_model) != len(self.values):
+    def require_own_model(self, model: ModelAdapter) -> None:
+        require_vector_layer(model, self.layer)
+        model.require_unprocessed(model.block(self.layer))
+        if (width := model.d_model) != len(self.values):
             raise ValueError(f"The vector has width {len(self.values)}, and the model {width}.")
         ModelIdentity.from_metadata(vars(self)).require(model, self.layer, "The vector")
 
@@ -69,23 +70,33 @@ class Vector:
         return vector
 
 
+def require_vector_layer(model: ModelAdapter, layer: int) -> None:
+    if not 1 <= layer < model.n_layers:
+        raise ValueError(f"The layer must be from 1 to {model.n_layers - 1}, not {layer}.")
+
+
 def add_vector(
-    model: Model, vector: Vector, scale: float | Tensor = 1.0, positions: Positions = "prompt_end"
+    model: nn.Module,
+    vector: Vector,
+    scale: float | Tensor = 1.0,
+    positions: Positions = "prompt_end",
 ) -> list[Hook]:
     """Hooks that add `scale` times the vector to the residual stream; -1 takes it away.
 
     `scale` may be a tensor (batch,), and `positions` is as for `steer`.
     """
-    name, choose = block_input_hook(model, vector.layer), PositionMask(model, positions)
-    vector.require_own_model(model)
+    replacement = ReplacementModel(model)
+    vector.require_own_model(replacement.model)
+    rule = PositionRule(replacement.model, positions)
     push = torch.as_tensor(scale).cpu().reshape(-1, 1, 1) * vector.values.cpu()
 
-    def add(residual: Tensor, hook: Any) -> Tensor:
+    def add(residual: Tensor) -> Tensor:
         if len(push) not in (1, len(residual)):
             raise ValueError(
                 f"There are {len(push)} scales, but the batch has {len(residual)} rows."
             )
         pushed = (residual + push.to(residual.device)).to(residual.dtype)
-        return pushed.where(choose(residual)[..., None], residual)
+        mask = rule.mask(replacement.passes.current.inputs, residual.shape)
+        return pushed.where(mask[..., None].to(residual.device), residual)
 
-    return [(name, add)]
+    return replacement.named([(replacement.model.block(vector.layer).input, add)])

@@ -10,54 +10,48 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from sae_lens_transcoders.data.batches import TokenBatch, continuations, in_batches
-from sae_lens_transcoders.data.contexts import (
-    Context,
-    ContextStream,
-    Layout,
-)
+from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout
 from sae_lens_transcoders.data.rows import Data, Source
-from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.parts import Model
-from sae_lens_transcoders.models.prefix_cache import PrefixCache
-from sae_lens_transcoders.models.running import max_positions
+from sae_lens_transcoders.models.adapter import ModelAdapter
+from sae_lens_transcoders.models.prefix import PrefixCache
 
 
 class Corpus:
     def __init__(
         self,
         data: Data | Source,
-        model: Model,
+        model: ModelAdapter,
         transcoder: Transcoder,
         context_size: int | None,
         max_tokens: int | None,
         last_layer: int | None,
         **settings: Any,
     ) -> None:
-        """`last_layer` is the block in which the reader's passes stop, if they do.
+        """`last_layer` is the block in which the caller stops each pass, if it does.
 
-        `settings` outrank the layout in the transcoder's metadata.
+        `settings` override the layout in the transcoder's metadata.
         """
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"max_tokens must be positive, not {max_tokens}.")
         self.source, self._max_tokens = Source.of(data), max_tokens
         self.left_out: Counter[str] = Counter()
-        settings, limit = transcoder.cfg.metadata.to_dict() | settings, max_positions(model)
+        settings, limit = transcoder.cfg.metadata.to_dict() | settings, model.max_positions
         if context_size is None:
             context_size = min(settings.get("context_size") or 128, limit)
         settings["context_size"] = context_size
-        self.layout = Layout.from_settings(settings, tokenizer_of(model), limit)
+        self.layout = Layout.from_settings(settings, model.tokenizer, limit)
         self._prefixes = PrefixCache(model, last_layer)
 
     def batches(
         self, batch_tokens: int, progress: bool
-    ) -> Iterator[tuple[TokenBatch, Callable[[Tensor], Tensor]]]:
-        """Each with the function that runs its tokens after its prefix, and gives their logits."""
+    ) -> Iterator[tuple[TokenBatch, Callable[[], Tensor]]]:
+        """Each batch, with the function that runs the model on it."""
         contexts, title = self._contexts(), f"Reading {self.source}"
         with tqdm(desc=title, total=self._max_tokens, unit="token", disable=not progress) as bar:
             while some := list(islice(contexts, 64)):
-                rows = continuations(some, self._prefixes.pass_cost)
+                rows = continuations(some, self._prefixes)
                 for batch in in_batches(rows, batch_tokens, self._prefixes.max_attended):
-                    yield batch, self._prefixes.continuing(batch.prefix)
+                    yield batch, self._prefixes.forward(batch.prefix, batch.tokens, batch.mask)
                     bar.update(int(batch.counted.sum()))
 
     def _contexts(self) -> Iterator[tuple[Context, Tensor]]:

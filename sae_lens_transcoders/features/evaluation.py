@@ -1,47 +1,32 @@
 """How well a transcoder stands in for its MLP, on a corpus that is streamed once."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from sae_lens import Transcoder
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.data.batches import TokenBatch
 from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.features.corpus import Corpus
-from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.rerun import lower_blocks_once
-from sae_lens_transcoders.models.running import (
-    StopForward,
-    hooked,
-    watch_residual_norm,
-    without_dropout,
-)
-from sae_lens_transcoders.models.sites import Site
-from sae_lens_transcoders.ops.statistics import (
-    OUTLIER_FACTOR,
-    Reconstruction,
-    outliers,
-    relative_to_context,
-)
+from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR, Reconstruction
 from sae_lens_transcoders.ops.twins import has_twin
 from sae_lens_transcoders.privacy import public_name
-from sae_lens_transcoders.replacement.hooks import edit_mlp, free_site
-from sae_lens_transcoders.transcoders.classes import run_in_chunks
+from sae_lens_transcoders.replacement.model import Reading, ReplacementModel
+from sae_lens_transcoders.transcoders.sets import Transcoders
 
 DENSE_RATE = 0.1
 """A feature that fires on a larger share of the tokens is dense."""
 MIN_TOKENS_FOR_DEAD, MIN_MEAN_FIRINGS = 10_000, 100
 """On less text than this, many rare features are silent without being dead."""
-
-Forward = Callable[[Tensor], Tensor]
+LOGITS_AT_ONCE = 2**25
 
 
 @dataclass(frozen=True)
@@ -59,9 +44,9 @@ class Evaluation:
     l0: float
     n_features: int
     silent_features: int
-    """Fired on no token."""
+    """The number of features that fired on no token."""
     dead_features: int | None
-    """The same, if there were enough tokens to tell."""
+    """The same number, or None if there were too few tokens to call a silent feature dead."""
     dense_features: int
     """Fired on more than a tenth of the tokens."""
     twin_share: float
@@ -69,7 +54,7 @@ class Evaluation:
     n_turn_starts: int
     """Tokens after which the assistant's turn starts, which is where a call is decided."""
     variance_explained_turn_starts: float | None
-    """On those alone, with each channel centred on its mean there."""
+    """On those tokens alone, with each channel centred on its mean there."""
     loss_clean: float | None = None
     loss_spliced: float | None = None
     loss_ablated: float | None = None
@@ -84,8 +69,8 @@ class Evaluation:
 
 @torch.no_grad()
 def evaluate(
-    model: Model,
-    transcoder: Transcoder,
+    model: nn.Module,
+    transcoder: Transcoders,
     data: Data | Source,
     *,
     max_tokens: int | None = None,
@@ -94,15 +79,15 @@ def evaluate(
     batch_tokens: int = 1024,
     outlier_factor: float = OUTLIER_FACTOR,
     progress: bool = False,
-) -> Evaluation:
-    """Measure any `sae_lens.Transcoder` on one source.
+) -> Any:
+    """Measure a transcoder on one source: an `Evaluation`, or for a set a dict of them by layer.
 
     First positions, BOS, padding, attention sinks and repeats of a conversation's start are left
     out of every figure, and keep the MLP's own output when the transcoder is spliced in.
 
     Args:
         model: A TransformerBridge, a HookedTransformer or a Hugging Face model.
-        transcoder: The transcoder to measure.
+        transcoder: Any `sae_lens.Transcoder`, or a set, whose layers are spliced in one at a time.
         data: A file, a hub data set, a `datasets` object, or a list of texts or of other rows.
         max_tokens: Stop at the end of the context that reaches this many. By default, read all.
         context_size: For text; by default the transcoder's own. Conversations stay whole.
@@ -111,112 +96,96 @@ def evaluate(
         outlier_factor: How many times the median norm makes an attention sink; `inf` keeps them.
         progress: Show a progress bar.
     """
-    site = free_site(model, transcoder)
-    corpus = Corpus(
-        data, model, transcoder, context_size, max_tokens, None if losses else site.layer
-    )
-    tally = _Tally(model, transcoder, site, losses, outlier_factor, corpus)
-    with without_dropout(model):
+    replacement = ReplacementModel(model, transcoder)
+    adapter, layers = replacement.model, replacement.transcoders.layers
+    tallies = {layer: _Tally(replacement, layer, outlier_factor) for layer in layers}
+    first, last_layer = replacement.transcoders[0], None if losses else layers[-1]
+    with adapter.measuring():
+        corpus = Corpus(data, adapter, first, context_size, max_tokens, last_layer)
         for batch, forward in corpus.batches(batch_tokens, progress):
-            with lower_blocks_once(model, site.layer):
-                tally.add(batch, forward)
-    return tally.result(public_name(corpus.source))
+            with lower_blocks_once(adapter, layers[0]):
+                with replacement.reading(layers, stop=not losses) as readings:
+                    hidden = adapter.hidden(forward)
+                turn_starts = _turn_starts(batch, corpus.layout.template)
+                for tally in tallies.values():
+                    counted, prediction = tally.add(readings, batch, turn_starts)
+                    if losses:
+                        tally.add_losses(batch, forward, hidden, counted, prediction)
+    name = public_name(corpus.source)
+    results = {layer: tally.result(name, corpus.left_out) for layer, tally in tallies.items()}
+    return results[layers[0]] if isinstance(transcoder, Transcoder) else results
 
 
 class _Tally:
-    def __init__(
-        self,
-        model: Model,
-        transcoder: Transcoder,
-        site: Site,
-        losses: bool,
-        factor: float,
-        corpus: Corpus,
-    ) -> None:
-        self.left_out, self._template = corpus.left_out, corpus.layout.template
-        self._model, self._transcoder, self.site = model, transcoder, site
-        self._losses, self._outlier_factor = losses, factor
+    """The running sums for one layer."""
+
+    def __init__(self, replacement: ReplacementModel, layer: int, outlier_factor: float) -> None:
+        self._replacement, self._site = replacement, replacement.writing_site(layer)
+        self._transcoder, self._outlier_factor = replacement.transcoders.at(layer), outlier_factor
         self._reconstruction, self._at_turn_starts = Reconstruction(), Reconstruction()
-        self._firing_counts = torch.zeros(transcoder.cfg.d_sae, dtype=torch.long)
+        self._firing_counts = torch.zeros(self._transcoder.cfg.d_sae, dtype=torch.long)
         self._loss_sums: dict[str, float] = defaultdict(float)
-        self._n_predictions = 0
+        self._n_predictions = self._n_outliers = 0
 
-    def add(self, batch: TokenBatch, forward: Forward) -> None:
-        x, y, residual_norm, logits = self._clean_pass(batch.tokens, forward)
-        counted = batch.counted.to(y.device, copy=True)
-        sinks = outliers(
-            relative_to_context(residual_norm, counted), y[counted], self._outlier_factor
-        )
-        counted[counted.clone()] = ~sinks
-        self.left_out["outlier"] += int(sinks.sum())
-        outputs = []
-        for output, code in run_in_chunks(self._transcoder, x[counted]):
-            outputs.append(output.to(y.device))
-            self._firing_counts += code.firing_counts().cpu()
-        prediction = torch.cat(outputs)
-        self._reconstruction.add(y[counted], prediction)
-        starts = _turn_starts(batch, self._template).to(y.device)[counted]
-        self._at_turn_starts.add(y[counted][starts], prediction[starts])
-        if logits is not None:
-            stand_ins = {"spliced": prediction.to(y), "ablated": y.new_zeros(())}
-            outputs_by_name = {name: y.index_put((counted,), v) for name, v in stand_ins.items()}
-            self._add_losses(batch, forward, counted.cpu(), logits, outputs_by_name)
+    def add(
+        self, readings: Mapping[int, Reading], batch: TokenBatch, turn_starts: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Gives the mask of the tokens that count, and the transcoder's output for them."""
+        reading = readings[self._site.layer]
+        counted = reading.without_sinks(batch.counted, self._outlier_factor)
+        self._n_outliers += int(batch.counted.sum() - counted.sum())
+        layers = self._replacement.transcoders.sources_of(self._site.layer)
+        sources, y = [readings[layer].state.at(counted) for layer in layers], reading.y[counted]
+        prediction = self._replacement.reconstruction(sources).to(y.device)
+        self._firing_counts += sum(code.firing_counts().cpu() for _, code in sources[-1].chunks())
+        self._reconstruction.add(y, prediction)
+        self._at_turn_starts.add(y[turn_starts[counted]], prediction[turn_starts[counted]])
+        return counted, prediction
 
-    def _clean_pass(
-        self, tokens: Tensor, forward: Forward
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        norms: list[Tensor] = []
-        seen: list[Tensor] = []
-        logits = None
-
-        def record(x: Tensor, y: Tensor) -> Tensor:
-            seen.extend([x, y])
-            if not self._losses:
-                raise StopForward
-            return y
-
-        hooks = hooked(self._model, edit_mlp(self.site, record))
-        with watch_residual_norm(self.site, norms.append), hooks, suppress(StopForward):
-            logits = forward(tokens)
-        return seen[0], seen[1], norms[0], logits
-
-    def _add_losses(
+    def add_losses(
         self,
         batch: TokenBatch,
-        forward: Forward,
-        counted: Tensor,
+        forward: Callable[[], Tensor],
         clean: Tensor,
-        outputs: dict[str, Tensor],
+        counted: Tensor,
+        prediction: Tensor,
     ) -> None:
-        # BOS and padding are no more predicted than they predict.
-        rows, positions = (counted[:, :-1] & batch.counted[:, 1:]).nonzero(as_tuple=True)
-        self._n_predictions += len(rows)
-        for name, output in outputs.items():
-            with hooked(self._model, [(self.site.y_hook, lambda _, hook, y=output: y)]):
-                logits = forward(batch.tokens)
-            for row, position in zip(rows.split(128), positions.split(128), strict=True):
-                targets = batch.tokens[row, position + 1].to(logits.device)
-                p, q = (z[row, position].float().log_softmax(-1) for z in (clean, logits))
-                sums = self._loss_sums
-                sums["loss_clean"] += float(F.nll_loss(p, targets, reduction="sum")) / len(outputs)
+        """`clean` is the model's own last hidden state. Logits exist for a few tokens at a time."""
+        model = self._replacement.model
+
+        def hidden_with(output: Tensor) -> Tensor:
+            replace = self._site, lambda _, y: y.index_put((counted.to(y.device),), output.to(y))
+            with self._replacement.running([replace]):
+                return model.hidden(forward)
+
+        changed = {"spliced": hidden_with(prediction), "ablated": hidden_with(torch.zeros(()))}
+        # BOS and padding are not targets either.
+        places = (counted[:, :-1] & batch.counted[:, 1:]).nonzero()
+        self._n_predictions += len(places)
+        sums, n_logits = self._loss_sums, model.readout(clean[:1, :1]).numel()
+        for part in places.split(max(1, LOGITS_AT_ONCE // n_logits)):
+            rows, positions = part.T
+            p = model.readout(clean[None, rows, positions])[0].float().log_softmax(-1)
+            targets = batch.tokens[rows, positions + 1].to(p.device)
+            sums["loss_clean"] += float(F.nll_loss(p, targets, reduction="sum"))
+            for name, hidden in changed.items():
+                q = model.readout(hidden[None, rows, positions])[0].float().log_softmax(-1)
                 sums[f"loss_{name}"] += float(F.nll_loss(q, targets, reduction="sum"))
                 sums[f"kl_{name}"] += float(F.kl_div(q, p, log_target=True, reduction="sum"))
 
-    def result(self, name: str) -> Evaluation:
+    def result(self, name: str, left_out: Counter[str]) -> Evaluation:
         n_tokens, counts = self._reconstruction.n_tokens, self._firing_counts
         if n_tokens < 2:
             raise ValueError(f"{name} has {n_tokens} tokens to evaluate on, and needs at least 2.")
         if not math.isfinite(self._reconstruction.variance_explained):
             raise ValueError(f"On {name}, y or the transcoder's output is constant or not finite.")
         predictions, n_silent = self._n_predictions, int((counts == 0).sum())
-        tells_dead = n_tokens >= MIN_TOKENS_FOR_DEAD and counts.sum() >= MIN_MEAN_FIRINGS * len(
-            counts
-        )
+        tells_dead = n_tokens >= MIN_TOKENS_FOR_DEAD and counts.double().mean() >= MIN_MEAN_FIRINGS
         at_starts = self._at_turn_starts.variance_explained
         return Evaluation(
             data=name,
             n_tokens=n_tokens,
-            tokens_left_out=dict(+self.left_out),
+            tokens_left_out=dict(left_out + Counter(outlier=self._n_outliers)),
             variance_explained=self._reconstruction.variance_explained,
             variance_explained_release=self._reconstruction.variance_explained_release,
             l0=int(counts.sum()) / n_tokens,

@@ -9,7 +9,7 @@ from typing import Any
 
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import shipped
-from sae_lens_transcoders.models.architectures import layer_named
+from sae_lens_transcoders.models.hook_names import layer_named
 
 OUR_LOADER = "sae_lens_transcoders"
 """The `conversion_func` that selects this package's loader, which reads all supported formats."""

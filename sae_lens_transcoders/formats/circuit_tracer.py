@@ -14,7 +14,7 @@ from torch import Tensor
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.formats.stored import NOTE, StoredTranscoder, compact, map_safetensors
-from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named, names_mlp_site
+from sae_lens_transcoders.models.hook_names import bridge_hooks, layer_named, names_mlp_site
 
 CONFIG = "config.yaml"
 _HOOK_KEYS = "feature_input_hook", "feature_output_hook"

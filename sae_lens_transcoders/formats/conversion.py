@@ -13,8 +13,9 @@ from sae_lens_transcoders.formats.locating import Listed, locate
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
 from sae_lens_transcoders.formats.stored import StoredTranscoder
 from sae_lens_transcoders.models.identity import ModelIdentity
-from sae_lens_transcoders.models.sites import layer_of, require_own_decoder
 from sae_lens_transcoders.privacy import public_settings
+from sae_lens_transcoders.transcoders.metadata import layer_of, require_own_decoder
+from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
 Format = Literal["sae_lens", "release", "sparsify", "circuit_tracer"]
 _WRITERS = {
@@ -26,7 +27,7 @@ _WRITERS = {
 
 
 def convert(
-    source: str | Path | Transcoder,
+    source: str | Path | Transcoders,
     destination: str | Path,
     to: Format,
     *,
@@ -40,7 +41,7 @@ def convert(
     transposed or widened.
 
     Args:
-        source: Anything that `load_transcoder` takes, as are `layer` and `k`; or a transcoder.
+        source: Anything that `load_transcoder` takes, as are `layer` and `k`; or loaded ones.
         destination: A folder that is missing or empty. For "release" it may be a `.pt` file.
         to: The format.
         model: The model's name, for a source that does not say.
@@ -63,25 +64,31 @@ def convert(
             with staged(destination) as stage:
                 _WRITERS[to](stage, transcoders)
     except ValueError as error:
-        name = "this transcoder" if isinstance(source, Transcoder) else source
+        name = source if isinstance(source, str | Path) else "this transcoder"
         raise ValueError(f"Cannot write {name} as {to}: {str(error).rstrip('.')}.") from None
     return destination
 
 
-def save_release(transcoder: Transcoder, folder: str | Path) -> Path:
+def save_release(transcoder: Transcoders, folder: str | Path) -> Path:
     """Write `transcoder_layer<N>.pt` into a folder, as in the release, and return its path.
 
     It holds `W_enc` (d_sae, d_in), `b_enc` (d_sae,), `W_dec` (d_sae, d_out) and `b_dec` (d_out,).
+    A set needs an empty folder, whose path is returned.
     """
+    if not isinstance(transcoder, Transcoder):
+        return convert(transcoder, folder, "release")
     return convert(transcoder, Path(folder, release.file_name(layer_of(transcoder))), "release")
 
 
 def _read_all(
-    source: str | Path | Transcoder, layer: int | None, k: int | None
+    source: str | Path | Transcoders, layer: int | None, k: int | None
 ) -> list[StoredTranscoder]:
-    if isinstance(source, Transcoder):
-        stored = StoredTranscoder.of(source)
-        return [replace(stored, metadata=public_settings(stored.metadata))]
+    if not isinstance(source, str | Path):
+        loaded = [source] if isinstance(source, Transcoder) else TranscoderSet.of(source)
+        return [
+            replace(one, metadata=public_settings(one.metadata))
+            for one in map(StoredTranscoder.of, loaded)
+        ]
     places = locate(source, layer, several=True)
     if len(places) > 1 and isinstance(places[0], Listed):
         raise ValueError(f"SAELens reads each of {source} into memory whole: pass `layer` for one.")

@@ -10,7 +10,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
 from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
-from sae_lens_transcoders.models.architectures import bridge_hooks, mlp_modules, site_id
+from sae_lens_transcoders.models.hook_names import bridge_hooks, mlp_modules, site_id
 
 _NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*?))?/?(?:@(.+))?")
 _WEIGHT_FILES = (".pt", ".safetensors")

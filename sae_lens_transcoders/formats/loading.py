@@ -1,8 +1,9 @@
 """Load a transcoder in any format, from whatever names it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folde
 from sae_lens_transcoders.formats.catalog import catalog
 from sae_lens_transcoders.formats.hub import HubPath, is_in_cache
 from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate
-from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble
+from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble, placed
 from sae_lens_transcoders.models.loading import usable_device
-from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.privacy import public_settings
+from sae_lens_transcoders.transcoders.metadata import layer_of
+from sae_lens_transcoders.transcoders.sae_lens_formula import is_known_class
+from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 
 def load_transcoder(
@@ -44,50 +47,85 @@ def load_transcoder(
         mmap: Map a local file instead of reading it, as is always done in the hub's cache. That
             is faster, but writing to the file then kills the process.
     """
-    dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
-    device = usable_device(device)
     (place,) = locate(source, layer)
-    return _load(place, device, dtype, layer, k, mmap)
+    return _opened(place, usable_device(device), dtype, layer, k, mmap)[1]()
 
 
 def load_transcoders(
     source: str | Path,
     device: str | torch.device = "cpu",
+    dtype: str | torch.dtype | None = None,
     *,
+    layers: Iterable[int] | None = None,
     k: int | None = None,
     mmap: bool = False,
-) -> list[Transcoder]:
-    """All that a source holds, by layer. The arguments are as for `load_transcoder`."""
-    device = usable_device(device)
-    return [_load(place, device, k=k, mmap=mmap) for place in locate(source, several=True)]
+) -> TranscoderSet:
+    """All that a source holds, or some `layers`. The other arguments are `load_transcoder`'s.
+
+    The files are checked now, but a layer's weights are read only when it is first used.
+    """
+    device, loaders = usable_device(device), {}
+    for asked in [None] if layers is None else layers:
+        for place in locate(source, asked, several=True):
+            layer, load = _opened(place, device, dtype, asked, k, mmap)
+            if layer is None or layer in loaders:
+                raise ValueError(f"{place} names no layer of its own. Use `load_transcoder`.")
+            loaders[layer] = load
+    return TranscoderSet(loaders)
 
 
-def _load(
+def _opened(
     place: Place,
     device: str,
-    dtype: str | None = None,
-    layer: int | None = None,
-    k: int | None = None,
-    mmap: bool = False,
+    dtype: str | torch.dtype | None,
+    layer: int | None,
+    k: int | None,
+    mmap: bool,
+) -> tuple[int | None, Callable[[], Transcoder]]:
+    """Check a file and map it. Gives its layer, and the function that reads its weights."""
+    dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
+    if isinstance(place, Listed):
+        return place.layer, partial(_load_listed, place, device, dtype, layer, k)
+    copy, versions = not (mmap or is_in_cache(place.path)), _file_versions(place.path)
+    if place.format == "sae_lens":
+        with _naming(place):
+            skeleton, config, tensors = sae_lens_folder.open_folder(place.path)
+            _require_as_asked(layer_of(skeleton), layer, getattr(skeleton.cfg, "k", 0), k)
+        config |= {"device": device, "dtype": dtype or config["dtype"]}
+        layer, parts = layer_of(skeleton), lambda: (config, placed(tensors, config, copy))
+    else:
+        stored = read(place, layer, k)
+        layer, parts = stored.layer, partial(stored.for_loading, device, dtype, copy)
+
+    def load() -> Transcoder:
+        # A mapping outlives a file that is deleted or replaced, but not one that is written over.
+        if any(versions.get(file, now) != now for file, now in _file_versions(place.path).items()):
+            raise ValueError(f"{place} has been written over since it was opened. Load it again.")
+        return assemble(*parts())
+
+    return layer, load
+
+
+def _file_versions(path: Path) -> dict[int, tuple[int, int]]:
+    stats = (file.stat() for file in [path, *path.glob("*.safetensors")] if file.is_file())
+    return {stat.st_ino: (stat.st_mtime_ns, stat.st_size) for stat in stats}
+
+
+def _load_listed(
+    place: Listed, device: str, dtype: str | None, layer: int | None, k: int | None
 ) -> Transcoder:
-    copy = isinstance(place, OnDisk) and not (mmap or is_in_cache(place.path))
-    if isinstance(place, OnDisk) and place.format != "sae_lens":
-        return assemble(*read(place, layer, k).for_loading(device, dtype, copy))
     with _naming(place):
-        if isinstance(place, Listed):
-            transcoder = SAE.from_pretrained(*place, device, dtype or "float32")
-            if not isinstance(transcoder, Transcoder):
-                raise ValueError(f"it is a {type(transcoder).__name__}, which is not a transcoder")
-        else:
-            transcoder = sae_lens_folder.load(place.path, device, dtype, copy)
-        _require_as_asked(layer_of(transcoder), layer, getattr(transcoder.cfg, "k", 0), k)
-    return transcoder
+        stock = SAE.from_pretrained(place.release, place.id, device, dtype or "float32")
+        if not isinstance(stock, Transcoder):
+            raise ValueError(f"it is a {type(stock).__name__}, which is not a transcoder")
+        _require_as_asked(layer_of(stock), layer, getattr(stock.cfg, "k", 0), k)
+    return assemble(stock.cfg.to_dict(), stock.state_dict()) if is_known_class(stock) else stock
 
 
 def read(place: Place, layer: int | None = None, k: int | None = None) -> StoredTranscoder:
-    """Checked and described, with none of its weights read yet unless only SAELens can."""
+    """Check and map a file. Only for SAELens's own releases does this read the weights."""
     if isinstance(place, Listed):
-        return StoredTranscoder.of(_load(place, "cpu", None, layer, k))
+        return StoredTranscoder.of(_load_listed(place, "cpu", None, layer, k))
     entry = place.entry
     layer = entry.layer if entry is not None and layer is None else layer
     with _naming(place):

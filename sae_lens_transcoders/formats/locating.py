@@ -18,7 +18,7 @@ from sae_lens_transcoders.formats.catalog import (
     released_at,
 )
 from sae_lens_transcoders.formats.hub import ALL_LAYERS, FOLDER_FILES, HubPath
-from sae_lens_transcoders.models.architectures import layer_named, layer_of_module
+from sae_lens_transcoders.models.hook_names import layer_named, layer_of_module
 from sae_lens_transcoders.suggestions import did_you_mean
 
 T = TypeVar("T")
@@ -39,10 +39,15 @@ class OnDisk(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """One that only SAELens's own loaders can read."""
+    """A transcoder in one of SAELens's own releases, which only its loaders can read."""
 
     release: str
     id: str
+
+    @property
+    def layer(self) -> int:
+        number = re.search(r"(?:^|layers?|blocks|\bl)[._]?(\d+)", self.id)
+        return int(number[1]) if number else 0
 
     def __str__(self) -> str:
         return f"{self.release}/{self.id}"
@@ -52,7 +57,10 @@ Place = OnDisk | Listed
 
 
 def locate(source: str | Path, layer: int | None = None, several: bool = False) -> list[Place]:
-    """By layer, and downloaded if need be. Unless `several`, there is exactly one."""
+    """The transcoders' places, in the order of their layers, downloaded if need be.
+
+    Unless `several`, there is exactly one.
+    """
     if (path := Path(source).expanduser()).exists():
         return on_disk(path, layer, several)
     listed = _ids_by_release()
@@ -158,8 +166,7 @@ def _chosen_ids(
             shown = f" Its ids are {', '.join(ids[:8])}{', ...' if ids[8:] else '.'}"
             raise ValueError(f"{name} has no id {sae_id!r}.{did_you_mean(sae_id, ids)}{shown}")
         return [sae_id]
-    numbers = (re.search(r"(?:^|layers?|blocks|\bl)[._]?(\d+)", one) for one in ids)
-    found = [(int(n[1]) if n else 0, one) for n, one in zip(numbers, ids, strict=True)]
+    found = [(Listed(name, one).layer, one) for one in ids]
     return _chosen(name, sorted(found), layer, several)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from sae_lens import Transcoder
 from sae_lens.saes.sae import SAEMetadata
 
-from sae_lens_transcoders.models.architectures import bridge_hooks
+from sae_lens_transcoders.models.hook_names import bridge_hooks
 
 FORMAT_KEY = "sae_lens_transcoders_format"
 FORMAT_VERSION = 1

@@ -22,29 +22,22 @@ from sae_lens_transcoders.formats.stored import (
     placed,
     require_k,
 )
-from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.privacy import public_settings
 
 _HOOK_KEYS = "hook_name", "hook_name_out"
 
 
-def load(folder: Path, device: str, dtype: str | None, copy: bool) -> Transcoder:
-    """As `SAE.load_from_disk` does, which alone knows every architecture that may be in it."""
-    return _load(folder, device, dtype, copy)[0]
-
-
-def _load(
-    folder: Path, device: str, dtype: str | None, copy: bool
-) -> tuple[Transcoder, dict[str, Tensor]]:
-    """Also gives the file's own tensors."""
-    config = read_config(folder / SAE_CFG_FILENAME) | {"device": device}
+def open_folder(folder: Path) -> tuple[Transcoder, dict[str, Any], dict[str, Tensor]]:
+    """The transcoder on the meta device, which proves that it loads, its config and its tensors."""
+    config = read_config(folder / SAE_CFG_FILENAME)
     if not str(architecture := config.get("architecture")).endswith("transcoder"):
         raise ValueError(f"its architecture is {architecture}, which is not a transcoder")
     weights = map_safetensors(folder / SAE_WEIGHTS_FILENAME)[0]
     if integers := [name for name, tensor in weights.items() if not tensor.is_floating_point()]:
         raise ValueError(f"{integers[0]} is not floats")
     try:
-        config = handle_config_defaulting(config | ({"dtype": dtype} if dtype else {}))
+        config = {"dtype": "float32"} | handle_config_defaulting(config) | {"device": "meta"}
         version = config["metadata"].get(FORMAT_KEY, FORMAT_VERSION)
         require_known_version(version, FORMAT_VERSION, "it")
         if "topk" in str(architecture):
@@ -52,7 +45,7 @@ def _load(
         if not all(isinstance(config["metadata"].get(key), str | None) for key in _HOOK_KEYS):
             raise ValueError("its hook names are not text")
         config["metadata"] = public_settings(with_revision(config["metadata"], folder))
-        return assemble(config, placed(weights, {"dtype": "float32"} | config, copy)), weights
+        return assemble(config, placed(weights, config, copy=False)), config, weights
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None
 
@@ -67,7 +60,8 @@ def with_revision(metadata: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def read(folder: Path) -> StoredTranscoder:
     """The tensors keep the file's dtypes, which need not be the config's."""
-    return StoredTranscoder.of(*_load(folder, "meta", None, copy=False))
+    transcoder, _, tensors = open_folder(folder)
+    return StoredTranscoder.of(transcoder, tensors)
 
 
 def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:

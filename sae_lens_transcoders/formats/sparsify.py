@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModel
 
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.formats.stored import NOTE, StoredTranscoder, compact, map_safetensors
-from sae_lens_transcoders.models.architectures import (
-    bridge_hooks,
-    layer_of_module,
-    mlp_module,
-    mlp_modules,
-)
+from sae_lens_transcoders.models.hook_names import layer_of_module, mlp_modules
+from sae_lens_transcoders.models.kinds import find_blocks
+from sae_lens_transcoders.models.layout import mlp_names
 
 CONFIG, WEIGHTS, RUN_CONFIG = "cfg.json", "sae.safetensors", "config.json"
 _THEIR_NAMES = {"W_enc": "encoder.weight", "b_enc": "encoder.bias"}
@@ -68,10 +66,10 @@ def _require_transcoder(config: dict[str, Any], run: dict[str, Any]) -> None:
 def _site(name: str, layer: int | None) -> tuple[int, dict[str, Any]]:
     """Only the folder's name says where it was trained."""
     if (own := layer_of_module(name := name.lower())) is not None:
-        # Many architectures share a name, which tells them apart only where the hooks differ.
-        kind = mlp_modules(own)[name]
-        site = {} if bridge_hooks(own, kind) == bridge_hooks(own) else {"model_type": kind}
-        return own, site | {"sparsify_hookpoint": name}
+        model_type = mlp_modules(own)[name]
+        return own, {"sparsify_hookpoint": name} | (
+            {"model_type": model_type} if model_type else {}
+        )
     if re.search(r"(^|\.)(h|layers)\.\d+", name):
         raise ValueError(f"its hookpoint, {name}, is not an MLP")
     if layer is None:
@@ -103,7 +101,19 @@ def _hookpoint(stored: StoredTranscoder) -> str:
         raise ValueError(f"it is {stored.activation}, and sparsify has only the top k of ReLU(z)")
     layer, metadata = stored.require_mlp_site(), stored.metadata
     own = str(metadata.get("sparsify_hookpoint"))
-    return own if own in mlp_modules(layer) else mlp_module(layer, metadata.get("model_type"))
+    return own if own in mlp_modules(layer) else _mlp_path(layer, metadata.get("model_type"))
+
+
+def _mlp_path(layer: int, model_type: str | None) -> str:
+    """In the Hugging Face base model, which sparsify loads."""
+    config = AutoConfig.for_model(model_type or "llama")
+    with torch.device("meta"):
+        model = AutoModel.from_config(config)
+    blocks = find_blocks(model, config)
+    path = f"{blocks}.{layer}.{mlp_names(model.get_submodule(blocks)[0])[-1]}"
+    if path not in mlp_modules(layer):
+        raise ValueError(f"its MLP is {path}, which we would not read back as one")
+    return path
 
 
 def _config(stored: StoredTranscoder) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A transcoder as any format stores it: what readers give and writers take."""
+"""The form in which every format's reader returns a transcoder, and its writer takes one."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,24 +13,24 @@ from sae_lens.util import str_to_dtype
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from sae_lens_transcoders import autoload
 from sae_lens_transcoders.files import refuse_lfs_pointer, require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
-from sae_lens_transcoders.models.architectures import names_mlp_site
+from sae_lens_transcoders.models.hook_names import names_mlp_site, writes_raw_output
 from sae_lens_transcoders.models.identity import IDENTITY_KEYS
 from sae_lens_transcoders.models.loading import hub_name, load_config
-from sae_lens_transcoders.models.parts import writes_raw_output
-from sae_lens_transcoders.models.sites import layer_in
-from sae_lens_transcoders.transcoders.classes import (
-    KNOWN_FORMULAS,
-    SignedTopKTranscoder,
+from sae_lens_transcoders.ops.select import TopK
+from sae_lens_transcoders.transcoders.classes import SPARSE_PREFIX
+from sae_lens_transcoders.transcoders.metadata import layer_in
+from sae_lens_transcoders.transcoders.sae_lens_formula import (
+    activation_of,
+    is_known_class,
     unusual_settings,
 )
 
 TENSORS = ("W_enc", "b_enc", "W_dec", "b_dec")
 MAX_TENSORS = 16
 NOTE = "sae_lens_transcoders"
-"""Where another's format has room, the key of our note on what it has no place for."""
+"""The key under which we store our metadata in other tools' files."""
 _NOTED: dict[str, Any] = {
     **dict.fromkeys((*IDENTITY_KEYS, "dataset_path", "template_date"), str),
     **dict.fromkeys(("prepend_bos", "use_chat_formatting", "disable_concat_sequences"), bool),
@@ -44,7 +44,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 @dataclass(frozen=True)
 class StoredTranscoder:
-    """The tensors are a file's mapped pages wherever possible, so making one reads none of them."""
+    """Weights and metadata. The tensors are memory-mapped if possible, and so not yet read."""
 
     tensors: dict[str, Tensor]
     """`W_enc` (F, d), `b_enc`, `W_dec` (F, d), `b_dec`, and optionally `threshold` and `W_skip`."""
@@ -65,15 +65,17 @@ class StoredTranscoder:
     def of(
         cls, transcoder: Transcoder, tensors: dict[str, Tensor] | None = None
     ) -> "StoredTranscoder":
-        """`tensors` stands in for its state, if it is on the meta device."""
-        if type(transcoder) not in KNOWN_FORMULAS:
+        """Give `tensors` if the transcoder is on the meta device, and so has no weights."""
+        if not is_known_class(transcoder):
             raise ValueError(f"The formula of a {type(transcoder).__name__} is not known.")
-        cfg, signed = transcoder.cfg, isinstance(transcoder, SignedTopKTranscoder)
+        cfg, activation = transcoder.cfg, activation_of(transcoder)
         tensors = {name: t.cpu() for name, t in (tensors or transcoder.state_dict()).items()}
         tensors["W_enc"] = tensors["W_enc"].T
         unusual = unusual_settings(transcoder)
         unusual |= {} if cfg.d_out == cfg.d_in else {"d_out": cfg.d_out}
-        k = getattr(transcoder.activation_fn, "k", 0)
+        k, signed = (
+            (activation.k, activation.signed) if isinstance(activation, TopK) else (0, False)
+        )
         return cls(tensors, cfg.metadata.to_dict(), k, signed, cfg.dtype, unusual)
 
     @property
@@ -119,10 +121,7 @@ class StoredTranscoder:
         """What SAELens's loaders return. Unless `copy`, weights may stay the file's own pages."""
         config = self.config() | {"device": device, "dtype": dtype or self.dtype}
         tensors = dict(self.tensors)
-        if config["architecture"] in ("transcoder", "topk_transcoder"):
-            config["architecture"] = f"sparse_{config['architecture']}"
-        elif not self.signed:
-            return config, placed(tensors | {"W_enc": tensors["W_enc"].T}, config, copy)
+        config["architecture"] = ("" if self.signed else SPARSE_PREFIX) + config["architecture"]
         tensors["W_enc_rows"] = tensors.pop("W_enc")
         return config, placed(tensors, config, copy)
 
@@ -145,7 +144,7 @@ class StoredTranscoder:
             raise ValueError(f"it sets {min(self.unusual)}, which only SAELens's format has")
 
     def require_mlp_site(self) -> int:
-        """Its layer, for a format that knows no other site than an MLP's input and raw output."""
+        """Its layer, if it maps an MLP's input to its raw output, as most formats assume."""
         x_name, y_name = self.metadata.get("hook_name"), self.metadata.get("hook_name_out")
         is_mlp = names_mlp_site(x_name, y_name, lambda: writes_raw_output(self.model_config()))
         if is_mlp and self.layer is not None:
@@ -186,7 +185,7 @@ def map_safetensors(file: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def compact(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Each with a storage of its own, as writers need. Only those that lack one are copied."""
+    """The tensors, copied where they share or do not fill a storage, which writers cannot take."""
     starts = [tensor.data_ptr() for tensor in tensors.values()]
 
     def is_compact(tensor: Tensor) -> bool:
@@ -211,10 +210,13 @@ def placed(tensors: dict[str, Tensor], config: dict[str, Any], copy: bool) -> di
 
 
 def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
-    """A transcoder that owns these very tensors, put together as SAELens's loaders do it."""
-    if config["architecture"] not in SAE_CLASS_REGISTRY:
-        cause = f"{autoload.DISABLE} is set" if autoload.is_disabled() else "SAELens has none such"
-        raise ValueError(f"The architecture is {config['architecture']}, and {cause}.")
+    """A transcoder that holds these tensors uncopied, of our sparse class if there is one."""
+    if (name := config["architecture"]) not in SAE_CLASS_REGISTRY:
+        raise ValueError(
+            f"SAELens has no architecture {name}. Is SAE_LENS_TRANSCODERS_DISABLE set?"
+        )
+    if SPARSE_PREFIX + name in SAE_CLASS_REGISTRY:
+        config = config | {"architecture": SPARSE_PREFIX + name}
     return SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
 
 

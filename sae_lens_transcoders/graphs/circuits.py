@@ -6,23 +6,22 @@ metric would lose without it. An edge is the same with a later feature's activat
 so it counts every path between the two, through loaded layers and others alike.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from sae_lens import Transcoder
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.data.documents import token_texts
-from sae_lens_transcoders.models.loading import tokenizer_of
-from sae_lens_transcoders.models.parts import Model, readout_of
-from sae_lens_transcoders.models.running import as_batch, hooked, logits_of, without_dropout
+from sae_lens_transcoders.data.prompts import Prompts, tokenize
+from sae_lens_transcoders.graphs.lazy_logits import LazyLogits
+from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.ops.sparse import Pattern
-from sae_lens_transcoders.replacement.codes import activations_of, decoder_rows, sparse_code
-from sae_lens_transcoders.replacement.hooks import by_layer, edit_mlp, free_site
-from sae_lens_transcoders.transcoders.classes import predict
+from sae_lens_transcoders.replacement.forward_pass import ForwardPass
+from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.transcoders.sets import Transcoders
 
 
 @dataclass(frozen=True)
@@ -61,25 +60,34 @@ class _Layer:
     """All nodes of one layer: its active features, and then one error for each position."""
 
     def __init__(
-        self, layer: int, transcoder: Transcoder, x: Tensor, y: Tensor, first: int
+        self,
+        replacement: ReplacementModel,
+        run: ForwardPass,
+        layer: int,
+        y: Tensor,
+        positions: range,
     ) -> None:
-        self.layer, self.transcoder, self.x, self.y, self._first = layer, transcoder, x, y, first
+        """The nodes are at `positions`, which are the last ones of the pass."""
+        self.layer, self.state, self.y = layer, replacement.state(run, layer), y
+        self._positions = positions
+        mask = (torch.arange(y.shape[1]) >= y.shape[1] - len(positions))[None]
         with torch.no_grad():
-            code = sparse_code(transcoder, x[0, first:])
-            self._error = y[0, first:].to(transcoder.device).float() - predict(
-                transcoder, x[0, first:]
+            output = replacement.reconstruction([self.state.at(mask)]).float()
+            self._error = (
+                y[mask].to(output) - output - run.written(layer).expand_as(y)[mask].to(output)
             )
+            code = self.state.sparse_code(mask)
             self._rows, self._features = code.indices()
             self._activations = code.values().float()
             used, columns = self._features.unique(return_inverse=True)
-            self._writes = decoder_rows(transcoder, used).float()
+            self._writes = replacement.transcoders.decoder_rows(layer, used, layer).float()
         self._pattern = Pattern(self._rows, columns, (len(self._error), len(used)))
         self.n_features = len(self._features)
         self.n_nodes = self.n_features + len(self._error)
 
     def effects(self, gradient: Tensor) -> Tensor:
         """(nodes,), given a gradient with respect to y."""
-        gradient = gradient[0, self._first :].to(self._error)
+        gradient = gradient[0, -len(self._positions) :].to(self._error)
         features = self._activations * self._pattern.sample(gradient, self._writes)
         return torch.cat([features, (self._error * gradient).sum(1)]).cpu()
 
@@ -87,16 +95,22 @@ class _Layer:
         if index >= self.n_features:
             row = index - self.n_features
             return Node(
-                self.layer, self._first + row, None, float(self._error[row].norm()), attribution
+                self.layer, self._positions[row], None, float(self._error[row].norm()), attribution
             )
-        position, feature = self._first + int(self._rows[index]), int(self._features[index])
+        position, feature = self._positions[self._rows[index]], int(self._features[index])
         return Node(self.layer, position, feature, float(self._activations[index]), attribution)
+
+    def activation(self, position: int, feature: int) -> Tensor:
+        """With its gradient, which involves only this feature's weights."""
+        mask = torch.zeros(self.y.shape[:2], dtype=torch.bool)
+        mask[0, position - self._positions.stop] = True
+        return self.state.activations(mask, self._features.new_tensor([feature])).sum()
 
 
 def trace_circuit(
-    model: Model,
-    transcoders: Transcoder | Sequence[Transcoder],
-    tokens: Tensor | list[int],
+    model: nn.Module,
+    transcoders: Transcoders,
+    tokens: Prompts,
     metric: Callable[[Tensor], Tensor],
     n_nodes: int = 20,
     n_edges: int = 30,
@@ -107,16 +121,20 @@ def trace_circuit(
 
     Args:
         model: A TransformerBridge, a HookedTransformer or a Hugging Face model.
-        transcoders: For any of its layers.
-        tokens: One prompt, (position,) or (1, position).
-        metric: From the logits (1, position, vocabulary) to a scalar.
+        transcoders: One, or a set for any of its layers.
+        tokens: One prompt: token ids, a text or a conversation.
+        metric: From the logits (1, position, vocabulary) to a scalar. If it indexes them as in
+            `logits[0, -1]`, only those positions' are computed.
         n_nodes: How many to keep. Each feature among them costs one backward pass for its edges.
         n_edges: How many to keep.
         first_position: Earlier ones get no nodes. The very first is an attention sink.
-        last_logits_only: Give the metric (1, 1, vocabulary), which saves gigabytes on long prompts.
+        last_logits_only: Give the metric (1, 1, vocabulary). The tokens before `first_position`
+            can then run without gradients, which saves memory on a long prompt.
     """
-    tokens = as_batch(tokens)
-    if not (loaded := by_layer(model, transcoders)) or torch.is_inference_mode_enabled():
+    replacement = ReplacementModel(model, transcoders)
+    adapter = replacement.model
+    tokens = tokenize(tokens, adapter, replacement.transcoders.template_date)[0]
+    if not replacement.transcoders or torch.is_inference_mode_enabled():
         raise ValueError(
             "A circuit needs at least one transcoder, and gradients: no inference_mode."
         )
@@ -124,8 +142,8 @@ def trace_circuit(
         raise ValueError(
             f"Give one prompt of over {first_position} tokens, not {tuple(tokens.shape)}."
         )
-    with torch.enable_grad(), without_dropout(model), _frozen(model):
-        layers, logits = _forward(model, loaded, tokens, first_position, last_logits_only)
+    with torch.enable_grad(), adapter.measuring(), _frozen(adapter.model):
+        layers, logits = _forward(replacement, tokens, first_position, last_logits_only)
         if (value := metric(logits)).numel() != 1 or not value.requires_grad:
             raise ValueError("The metric must be one number, computed from the logits with torch.")
         attributions = _effects(value, layers)
@@ -142,7 +160,7 @@ def trace_circuit(
     kept = list(dict.fromkeys([*kept, *(edge.source for edge in edges)]))
     parts = dict(zip(layers, attributions.split([layer.n_nodes for layer in layers]), strict=True))
     return Circuit(
-        token_texts(tokenizer_of(model), tokens[0].tolist()),
+        token_texts(adapter.tokenizer, tokens[0].tolist()),
         value.item(),
         [node(index) for index in kept],
         [Edge(kept.index(edge.source), kept.index(edge.target), edge.weight) for edge in edges],
@@ -152,24 +170,28 @@ def trace_circuit(
 
 
 def _forward(
-    model: Model, transcoders: dict[int, Transcoder], tokens: Tensor, first: int, last_only: bool
+    replacement: ReplacementModel, tokens: Tensor, first: int, last_only: bool
 ) -> tuple[list[_Layer], Tensor]:
-    layers = []
+    model, positions, layers = replacement.model, range(first, tokens.shape[1]), []
+    forward = partial(model.logits, tokens)
+    if (
+        last_only
+        and first > max(prefix.MAX_EXTENSION, len(positions))
+        and prefix.can_run_in_parts(model)
+    ):
+        state = prefix.extended(model, None, tokens[0, :first].tolist())
+        forward = partial(prefix.logits_after, model, state, tokens[:, first:])
 
-    def record(layer: int, x: Tensor, y: Tensor) -> Tensor:
+    def record(layer: int, run: ForwardPass, y: Tensor) -> Tensor:
         # The graph starts at the first layer with a transcoder, since the weights are frozen.
         y = y if y.requires_grad else y.detach().requires_grad_()
-        layers.append(_Layer(layer, transcoders[layer], x, y, first))
-        return y
+        layers.append(_Layer(replacement, run, layer, y, positions))
+        return y.clone()  # which the model may change in place
 
-    with ExitStack() as stack:
-        if last_only:
-            unembed = readout_of(model)[1]
-            stack.enter_context(unembed.register_forward_pre_hook(lambda _, x: x[0][:, -1:]))
-        for layer, transcoder in transcoders.items():
-            hooks = edit_mlp(free_site(model, transcoder), partial(record, layer))
-            stack.enter_context(hooked(model, hooks))
-        return layers, logits_of(model, tokens)
+    sites = map(replacement.writing_site, replacement.transcoders.layers)
+    with replacement.running([(site, partial(record, site.layer)) for site in sites]):
+        hidden = model.hidden(forward)
+    return layers, LazyLogits.of(hidden[:, -1:] if last_only else hidden, model.readout)
 
 
 def _effects(value: Tensor, layers: list[_Layer]) -> Tensor:
@@ -183,10 +205,7 @@ def _edges_into(index: int, target: Node, layers: list[_Layer], n_edges: int) ->
     earlier = [layer for layer in layers if layer.layer < target.layer]
     if target.feature is None or not earlier:
         return []
-    own = layers[len(earlier)]
-    feature = torch.tensor([target.feature], device=own.transcoder.device)
-    activation = activations_of(own.transcoder, own.x[:, target.position], feature)
-    weights = _effects(activation.sum(), earlier)
+    weights = _effects(layers[len(earlier)].activation(target.position, target.feature), earlier)
     return [Edge(source, index, float(weights[source])) for source in _strongest(weights, n_edges)]
 
 
@@ -195,7 +214,7 @@ def _strongest(values: Tensor, count: int) -> list[int]:
 
 
 @contextmanager
-def _frozen(model: Model) -> Iterator[None]:
+def _frozen(model: nn.Module) -> Iterator[None]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     try:
         for weight in weights:

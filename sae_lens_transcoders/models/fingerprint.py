@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from hashlib import sha256
+from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
@@ -19,19 +20,21 @@ from sae_lens import SAE
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from sae_lens_transcoders.models.parts import Model, blocks_of, underlying_model
+from sae_lens_transcoders.models.adapter import ModelAdapter
 
 _OUTPUTS, _INPUTS = 16, 256
 """The grid's size in a matrix."""
 _FUSED = {"c_attn": 3, "attn.qkv": 3, "input_linear": 2}
-"""Modules that hold several matrices, which TransformerLens takes apart."""
+"""GPT-2's and Granite 4's modules that hold several matrices. Each matrix is sampled by itself."""
+_BRIDGES_COPY = re.compile(r"\.(q|k|v|in)\._original_component$|^_original_component\.mlp\.gate\.")
+"""A bridge's copy of one such matrix. In other families, the module is sampled whole instead."""
 _LENS_WEIGHT = re.compile(r"(attn|mlp|ln\d|attn\.[qk]_norm)\._?([Wwb](_\w+)?)")
 
 Samples = list[list[Tensor]]
 """Of the embedding, and then of each block."""
 
 
-def fingerprint(model: Model, n_layers: int) -> str:
+def fingerprint(model: ModelAdapter, n_layers: int) -> str:
     """Of the embedding and the first `n_layers` blocks. It may lack its first part in float16."""
     samples = _samples(model, n_layers)
     is_rounded = samples[0][0].dtype == torch.float16 and _is_rounded_to_float16(samples)
@@ -39,7 +42,7 @@ def fingerprint(model: Model, n_layers: int) -> str:
     return f"{values}-{_digest(samples, torch.signbit)}-{_size(samples):.2f}"
 
 
-def has_fingerprint(model: Model, n_layers: int, expected: str) -> bool:
+def has_fingerprint(model: ModelAdapter, n_layers: int, expected: str) -> bool:
     samples, (values, signs, size) = _samples(model, n_layers), expected.split("-", 2)
     if values == _digest(samples, _value_bits):
         return True
@@ -78,18 +81,22 @@ def _digest(samples: Samples, bits: Callable[[Tensor], Tensor]) -> str:
 
 
 @torch.no_grad()
-def _samples(model: Model, n_layers: int) -> Samples:
-    if (plain := underlying_model(model)) is None:
-        return [[_grid(model.W_E)], *(list(_of_lens_block(b)) for b in model.blocks[:n_layers])]
-    return [
-        list(_of(part)) for part in (plain.get_input_embeddings(), *blocks_of(plain)[:n_layers])
-    ]
+def _samples(model: ModelAdapter, n_layers: int) -> Samples:
+    blocks = list(model.block_modules)[:n_layers]
+    if model.hugging_face is None:
+        return [
+            [_grid(model.model.W_E)],
+            *(list(_of_lens_block(block, model.family)) for block in blocks),
+        ]
+    splits = model.family in ("gpt2", "granitemoehybrid")
+    return [list(_of(part, splits)) for part in (model.embedding, *blocks)]
 
 
-def _of(part: nn.Module) -> Iterator[Tensor]:
+def _of(part: nn.Module, splits: bool) -> Iterator[Tensor]:
     for name, module in part.named_modules():
-        if module._parameters and not isinstance(module, SAE):
-            n_fused = next((n for fused, n in _FUSED.items() if fused in name), 1)
+        is_own = not isinstance(module, SAE) and (splits or not _BRIDGES_COPY.search(name))
+        if module._parameters and is_own:
+            n_fused = next((n for fused, n in _FUSED.items() if splits and fused in name), 1)
             with align_module_device(module):  # fetches a weight that is offloaded
                 weights: list[Tensor] = list(module.parameters(recurse=False))
                 weights = [w.t() for w in weights] if isinstance(module, Conv1D) else weights
@@ -97,12 +104,15 @@ def _of(part: nn.Module) -> Iterator[Tensor]:
             yield from grids
 
 
-def _of_lens_block(block: nn.Module) -> Iterator[Tensor]:
+def _of_lens_block(block: Any, family: str | None) -> Iterator[Tensor]:
     """A HookedTransformer's matrices are (..., inputs, outputs), with any heads in front."""
     for name, weight in block.named_parameters():
         if not (match := _LENS_WEIGHT.fullmatch(name)):
             continue
-        if match[2] in ("W_Q", "W_K", "W_V"):
+        if match[2][2:] in ("Q", "K", "V") and family == "gpt_neox":  # one matrix, head by head
+            fused = torch.cat([getattr(block.attn, f"{match[2][0]}_{part}") for part in "QKV"], -1)
+            yield _grid(fused.mT.flatten(0, 1) if fused.ndim == 3 else fused.flatten())
+        elif match[2] in ("W_Q", "W_K", "W_V"):
             yield _grid(weight.mT.flatten(0, 1))
         else:
             yield _grid(weight.flatten(0, -2).T if match[2].startswith("W") else weight.flatten())

@@ -4,32 +4,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from sae_lens import Transcoder
+from torch import nn
 from transformer_lens.tools.model_registry.api import get_model_architecture
 from transformers import AutoConfig
 
+from sae_lens_transcoders.models.adapter import ModelAdapter
 from sae_lens_transcoders.models.fingerprint import fingerprint, has_fingerprint
+from sae_lens_transcoders.models.kinds import adapt, family_of_class
 from sae_lens_transcoders.models.loading import hub_name, pinned
-from sae_lens_transcoders.models.parts import (
-    Model,
-    family_of,
-    family_of_class,
-    name_of,
-    revision_of,
-    underlying_model,
-)
+from sae_lens_transcoders.transcoders.metadata import layer_of
 
 IDENTITY_KEYS = ("model_name", "model_revision", "model_type", "model_fingerprint")
 """In a transcoder's metadata, in the order of `ModelIdentity`'s fields."""
 ALLOWING_CALL = "call sae_lens_transcoders.allow_other_model(model)"
 ALLOWING_FLAG = "pass --allow_other_model"
 _ALLOWED = "_allows_other_models"
+AModel = TypeVar("AModel", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """Any field may be unknown. The fingerprint decides, and without one the family does."""
+    """Any field may be unknown. Models are compared by fingerprint, or failing that by family."""
 
     name: str | None = None
     revision: str | None = None
@@ -39,10 +37,10 @@ class ModelIdentity:
     fingerprint: str | None = None
 
     @classmethod
-    def of(cls, model: Model, n_layers: int) -> "ModelIdentity":
+    def of(cls, model: ModelAdapter, n_layers: int) -> "ModelIdentity":
         """For something that depends on the first `n_layers` blocks."""
         weights = fingerprint(model, n_layers)
-        return cls(name_of(model), revision_of(model), family_of(model), weights)
+        return cls(model.name, model.revision, model.family, weights)
 
     @classmethod
     def from_metadata(cls, metadata: Any) -> "ModelIdentity":
@@ -60,11 +58,13 @@ class ModelIdentity:
         revision = f', revision="{self.revision}"' if self.revision else ""
         return f'sae_lens_transcoders.load_model("{self.name or "NAME"}"{revision})'
 
-    def require(self, model: Model, n_layers: int, what: str, remedy: str = ALLOWING_CALL) -> None:
+    def require(
+        self, model: ModelAdapter, n_layers: int, what: str, remedy: str = ALLOWING_CALL
+    ) -> None:
         """Refuses any other model, unless `allow_other_model` was called on it."""
-        if vars(underlying_model(model) or model).get(_ALLOWED):
+        if vars(model.root).get(_ALLOWED):
             return
-        given = ModelIdentity(name_of(model), revision_of(model), family_of(model))
+        given = ModelIdentity(model.name, model.revision, model.family)
         self.require_family(given, what, remedy)
         if self.fingerprint and not has_fingerprint(model, n_layers, self.fingerprint):
             raise self._refusal(what, f"{given} has other weights", remedy)
@@ -87,7 +87,7 @@ class ModelIdentity:
             raise self._refusal(what, f"{given} is a {given.family} model, not a {own} one", remedy)
 
     def _refusal(self, what: str, cause: str, remedy: str) -> ValueError:
-        # Of a local model, a vector keeps only the last name.
+        # A vector keeps only the folder's name of a local model, which is not enough to load it.
         can_load = self.name and (self.revision or "/" in self.name or Path(self.name).exists())
         advice = f" Its own model is {self.loading_call}." if can_load else ""
         return ValueError(
@@ -100,12 +100,19 @@ class ModelIdentity:
         )
 
 
-def allow_other_model(model: Model) -> Model:
+def require_own_model(
+    model: ModelAdapter, transcoder: Transcoder, remedy: str = ALLOWING_CALL
+) -> None:
+    own = ModelIdentity.from_metadata(transcoder.cfg.metadata)
+    own.require(model, (layer_of(transcoder) or 0) + 1, "The transcoder", remedy)
+
+
+def allow_other_model(model: AModel) -> AModel:
     """Let this model take transcoders and vectors that were made for another, and return it.
 
     That is a study of its own, such as trying a base model's transcoder on a fine-tuned model.
     """
-    vars(underlying_model(model) or model)[_ALLOWED] = True
+    vars(adapt(model).root)[_ALLOWED] = True
     return model
 
 

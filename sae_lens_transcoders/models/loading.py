@@ -23,11 +23,12 @@ from transformers import (
 from transformers.utils.hub import cached_file, extract_commit_hash
 
 from sae_lens_transcoders.models import precision
-from sae_lens_transcoders.models.architectures import names_in
-from sae_lens_transcoders.models.parts import Model, device_of, name_of
+from sae_lens_transcoders.models.adapter import device_of
 
 ModelClass = Literal["TransformerBridge", "HookedTransformer", "AutoModelForCausalLM"]
 WEIGHT_PROCESSING = ("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases")
+_WRAP_A_TEXT_MODEL = ("gemma3", "mistral3")
+"""Multimodal checkpoints from which `AutoModelForCausalLM` cannot pick the text model."""
 _IMAGE_WEIGHT = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
 
 
@@ -38,7 +39,7 @@ def load_model(
     model_class_name: ModelClass = "TransformerBridge",
     compute_in_float32: bool | None = None,
     **from_pretrained_kwargs: Any,
-) -> Model:
+) -> Any:
     """Load a model for use with transcoders: no vision tower, no folding and no centring.
 
     Args:
@@ -66,7 +67,7 @@ def load_model(
     if compute_in_float32 is None:
         is_slow = model.dtype == torch.bfloat16 and not precision.has_bf16_instructions()
         compute_in_float32 = is_slow and device == "cpu"
-    loaded: Model = model
+    loaded: Any = model
     if model_class_name != "AutoModelForCausalLM":
         tokenizer = _ready_for_lens(load_tokenizer(name, **options))
         if model_class_name == "HookedTransformer":
@@ -96,8 +97,8 @@ def load_to_measure(
     dtype: str | None,
     model_class_name: ModelClass,
     exact: bool,
-) -> Model:
-    """Computing in float32, however large the model is, on a CPU or if it must be `exact`."""
+) -> torch.nn.Module:
+    """The model for a command. On a CPU, or if `exact`, it computes in float32 at any size."""
     device = usable_device(device)
     load = partial(load_model, name, device, model_class_name=model_class_name, revision=revision)
     if dtype is not None:
@@ -149,7 +150,7 @@ def pinned(name: str, options: dict[str, Any]) -> dict[str, Any]:
 def load_config(name: str, **from_pretrained_kwargs: Any) -> PreTrainedConfig:
     options = hub_options(from_pretrained_kwargs)
     config = AutoConfig.from_pretrained(name, **options)
-    if names_in(config.model_type).wraps_text_model:
+    if config.model_type in _WRAP_A_TEXT_MODEL:
         # Mistral-Small's file does not say, and `Mistral3Config` would then tie its embeddings.
         stated = PreTrainedConfig.get_config_dict(name, **options)[0].get("tie_word_embeddings")
         config.tie_word_embeddings = (
@@ -162,17 +163,9 @@ def load_tokenizer(name: str, **from_pretrained_kwargs: Any) -> Any:
     return AutoTokenizer.from_pretrained(name, **hub_options(from_pretrained_kwargs))
 
 
-def tokenizer_of(model: Model) -> Any:
-    if (tokenizer := getattr(model, "tokenizer", None)) is not None:
-        return tokenizer
-    if not name_of(model):
-        raise ValueError("The model has no tokenizer and no name to find one by: set `.tokenizer`.")
-    return load_tokenizer(name_of(model), **getattr(model, "hub_options", {}))
-
-
 def _load_text_model(name: str, **kwargs: Any) -> PreTrainedModel:
     config = kwargs.get("config") or load_config(name, **kwargs)
-    if names_in(config.model_type).wraps_text_model:
+    if config.model_type in _WRAP_A_TEXT_MODEL:
         # As a keyword, unless there is a config, so that other keywords can still amend it.
         tying = {} if "config" in kwargs else {"tie_word_embeddings": config.tie_word_embeddings}
         whole = _load_weights(AutoModelForImageTextToText, name, tying | kwargs)
@@ -202,15 +195,17 @@ def _load_weights(auto_class: Any, name: str, options: dict[str, Any]) -> Any:
 
 
 def _ready_for_lens(tokenizer: Any) -> Any:
-    """Unless it already adds BOS, TransformerLens loads it again, by its name and nothing else."""
+    """TransformerLens reloads a tokenizer that does not add BOS, ignoring our loading options."""
     if isinstance(tokenizer, PreTrainedTokenizerFast) and tokenizer.bos_token is not None:
         tokenizer.add_bos_token = True  # type: ignore[misc]
     tokenizer.init_kwargs |= {"add_bos_token": True, "name_or_path": tokenizer.name_or_path}
     return tokenizer
 
 
-def _as_hooked_transformer(lens_class: Any, name: str, model: Any, tokenizer: Any) -> Model:
-    """`from_pretrained_no_processing` in its parts, because whole it refuses a local folder."""
+def _as_hooked_transformer(
+    lens_class: Any, name: str, model: Any, tokenizer: Any
+) -> torch.nn.Module:
+    """The steps of `from_pretrained_no_processing`, which itself refuses a local folder."""
     from transformer_lens import loading_from_pretrained as loading
 
     # It takes no token, and needs none for a config that is in the cache by now.

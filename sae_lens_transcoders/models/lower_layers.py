@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from sae_lens_transcoders.models.loading import load_config, load_model
-from sae_lens_transcoders.models.parts import Model
 
 
 def cut_config(config: PreTrainedConfig, n_layers: int) -> PreTrainedConfig:
@@ -20,12 +19,13 @@ def cut_config(config: PreTrainedConfig, n_layers: int) -> PreTrainedConfig:
             n for n, kind in enumerate(kinds, 1) if kind not in ("linear_attention", "mamba")
         )
         n_layers = max(n_layers, next(attention, 0))
-        text.layer_types = kinds[:n_layers]
+        if "layer_types" in vars(text):  # in some configs it follows from the number of layers
+            text.layer_types = kinds[:n_layers]
     text.num_hidden_layers = n_layers
     return config
 
 
-def load_lower_layers(name: str, n_layers: int, device: str, **options: Any) -> Model:
+def load_lower_layers(name: str, n_layers: int, device: str, **options: Any) -> nn.Module:
     """The plain model's first layers. The others are never read, and it gives no logits."""
     config = cut_config(load_config(name, **options), n_layers)
     log = logging.getLogger("transformers.modeling_utils")
@@ -36,7 +36,7 @@ def load_lower_layers(name: str, n_layers: int, device: str, **options: Any) -> 
         )
     finally:
         log.removeFilter(_is_not_just_unused_weights)
-    model.lm_head = _NoLogits()
+    model.set_output_embeddings(_NoLogits())
     return model
 
 

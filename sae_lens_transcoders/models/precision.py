@@ -15,7 +15,11 @@ _ROWS = 1024  # few enough to stay in a CPU's cache between widening and use
 
 
 def has_bf16_instructions() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    """False if torch cannot say, since float32 products are never far slower."""
+    tests = (
+        getattr(torch.cpu, f"_is_{name}_supported", bool) for name in ("avx512_bf16", "amx_tile")
+    )
+    return any(test() for test in tests)
 
 
 def use_fast_products(model: nn.Module) -> nn.Module:

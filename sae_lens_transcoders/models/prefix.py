@@ -1,57 +1,32 @@
-"""Run many nearly equal prompts, and many edits of each, without repeating any work.
+"""Keep the model's state after a prefix, so that many contexts can continue from it.
 
-The tokens that all prompts share run once. The rest of a prompt runs once, up to its tail, which is
-usually the last token. The tail then runs with all its edits in one pass: each edit is a row of the
-batch, which branches off the unedited row at the first layer that it touches. Nothing is padded, so
-recurrent layers see what they would see alone.
+The state is Hugging Face's cache: keys and values, or a recurrent layer's memory. A prefix always
+runs in the same blocks of tokens, so its state is the same, bit for bit, whether it was kept or is
+computed again. That is why a resumed run needs none of it.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache
 
-from sae_lens_transcoders.models.parts import blocks_of, device_of
-from sae_lens_transcoders.models.prefix_cache import branching
-from sae_lens_transcoders.models.sites import Site, write_site
+from sae_lens_transcoders.models.adapter import ModelAdapter
+from sae_lens_transcoders.models.points import Point, StopForward, stop
 
-ROW_TOKEN_BUDGET = 2**17
-"""Rows x prompt length in one pass: each row needs its own copy of one layer's cache."""
+MAX_EXTENSION = 512
+"""Tokens in one pass that extends a state. Such a pass needs a mask of size tokens x all tokens."""
+MAX_BYTES = 2**30
+MIN_STATES = 3
+"""Kept whatever their size: those of one prefix, and of its last two blocks' starts."""
 
-
-@dataclass(frozen=True)
-class Variant:
-    """Edits of the tail, by layer. Each takes and returns (tail, d_model)."""
-
-    residual: Mapping[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """Of a block's input."""
-    mlp: Mapping[int, Callable[[Tensor, Tensor], Tensor]] = field(default_factory=dict)
-    """Of an MLP's output, given x and y."""
-
-    @property
-    def first_layer(self) -> int:
-        return min([*self.residual, *self.mlp], default=0)
-
-
-class Trace(NamedTuple):
-    """The unedited tail, in float32 on the CPU.
-
-    All but the logits are (layers, 2, d_model): at the tail's first token, and at its last.
-    """
-
-    logits: Tensor
-    """(vocabulary,), at the last token"""
-    block_input: Tensor
-    after_attention: Tensor
-    x: Tensor
-    y: Tensor
+Prefix = tuple[int, ...]
 
 
 def common_length(prompts: Sequence[list[int]]) -> int:
@@ -60,102 +35,122 @@ def common_length(prompts: Sequence[list[int]]) -> int:
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
-class PrefixRunner:
-    def __init__(
-        self, model: PreTrainedModel, prompts: Sequence[list[int]], inputs: Iterable[Site] = ()
-    ) -> None:
-        """`inputs` are sites that take their x elsewhere than at the MLP's input."""
-        self.model, self._blocks = model, blocks_of(model)
-        self._sites = [write_site(model, layer) for layer in range(len(self._blocks))]
-        for site in inputs:
-            self._sites[site.layer] = replace(self._sites[site.layer], x_point=site.x_point)
-        self._shared = prompts[0][: common_length([prompt[:-1] for prompt in prompts])]
-        self._shared_cache = self._extended(None, self._shared)
-
-    @torch.no_grad()
-    def run(
-        self, prompt: list[int], variants: Sequence[Variant] = (), tail: int = 1
-    ) -> tuple[Trace, Tensor]:
-        """The unedited trace, and each variant's logits (variants, vocabulary)."""
-        head = prompt[:-tail]
-        if head[: len(self._shared)] == self._shared:
-            cache = self._extended(self._shared_cache, head[len(self._shared) :])
-        else:
-            cache = self._extended(None, head)
-        order = sorted(range(len(variants)), key=lambda i: variants[i].first_layer)
-        size = max(1, ROW_TOKEN_BUDGET // max(len(prompt), 32 * tail))
-        logits = torch.empty(len(variants), self.model.config.get_text_config().vocab_size)
-        for start in range(0, max(1, len(order)), size):
-            some = order[start : start + size]
-            trace, logits[some] = self._run_tail(cache, prompt[-tail:], [variants[i] for i in some])
-        return trace, logits
-
-    @torch.no_grad()
-    def _extended(self, cache: Any, tokens: list[int]) -> Any:
-        if not tokens:
-            return cache
-        ids = torch.tensor([tokens], device=device_of(self.model))
-        cache = copy.deepcopy(cache)
-        return self.model.base_model(ids, past_key_values=cache, use_cache=True).past_key_values
-
-    def _run_tail(
-        self, cache: Any, tail: list[int], variants: list[Variant]
-    ) -> tuple[Trace, Tensor]:
-        branches = _Branches(variants, device_of(self.model))
-        with ExitStack() as stack:
-            keep = stack.enter_context
-            for layer, (block, site) in enumerate(zip(self._blocks, self._sites, strict=True)):
-                keep(block.register_forward_pre_hook(partial(branches.before_block, layer)))
-                keep(site.norm.register_forward_pre_hook(branches.before_norm))
-                keep(site.watch_x(branches.inputs.append))
-                y_module = self.model.get_submodule(site.y_hook)
-                keep(y_module.register_forward_hook(partial(branches.at_y, site)))
-            # After our hooks, so that it sees the rows that they add.
-            own_cache = keep(branching(self.model, cache))
-            logits = (
-                self.model(
-                    torch.tensor([tail], device=device_of(self.model)),
-                    past_key_values=own_cache,
-                    use_cache=cache is not None,
-                    logits_to_keep=1,
-                )
-                .logits[:, -1]
-                .float()
-                .cpu()
-            )
-        seen = {name: torch.stack(parts).cpu() for name, parts in branches.seen.items()}
-        return Trace(logits[0], **seen), logits[1:]
+@torch.no_grad()
+def extended(
+    model: ModelAdapter, state: Any, tokens: Sequence[int], last_layer: int | None = None
+) -> Any:
+    """The state after some more tokens. `state` is changed in place; None is the empty one."""
+    plain: Any = model.hugging_face
+    for start in range(0, len(tokens), MAX_EXTENSION):
+        state = DynamicCache(config=plain.config) if state is None else state
+        ids = torch.tensor([tokens[start : start + MAX_EXTENSION]], device=model.device)
+        last_block = Point(model.block_modules[-1 if last_layer is None else last_layer])
+        with last_block.attach(stop), suppress(StopForward):
+            plain(ids, past_key_values=state, use_cache=True)
+    return state
 
 
-class _Branches:
-    """The hooks of one pass. Row 0 is unedited, and row i + 1 is variant i."""
+def logits_after(model: ModelAdapter, state: Any, tokens: Tensor) -> Tensor:
+    """Continue every row of tokens (batch, position) from one state, which stays as it is.
 
-    def __init__(self, variants: list[Variant], device: torch.device) -> None:
-        self._device = device
-        self.inputs: list[Tensor] = []
-        self._variants = variants
-        self.seen: dict[str, list[Tensor]] = {name: [] for name in Trace._fields[1:]}
+    Only the block that is running has a copy of the state for each row.
+    """
+    plain: Any = model.hugging_face
+    if state is None:
+        return model.logits(tokens)
+    cache = copy.copy(state)
+    cache.layers = list(state.layers)
+    # Nothing reads the new recurrent state, and writing it in place would spoil gradients.
+    cache.update_recurrent_state = lambda new, *_, **__: new
 
-    def before_block(self, layer: int, _: Any, args: Any) -> Any:
-        n_new = sum(variant.first_layer == layer for variant in self._variants)
-        hidden = torch.cat([args[0], args[0][:1].expand(n_new, -1, -1)])
-        self._record(block_input=hidden)
-        for row, variant in enumerate(self._variants, 1):
-            if layer in variant.residual:
-                hidden[row] = variant.residual[layer](hidden[row])
-        return hidden, *args[1:]
+    def copy_for_rows(layer: int, hidden: Tensor) -> None:
+        cache.layers[layer] = copy.deepcopy(state.layers[layer])
+        cache.layers[layer].reorder_cache(torch.zeros(len(hidden), dtype=torch.long))
 
-    def before_norm(self, _: Any, args: Any) -> None:
-        self._record(after_attention=args[0])
+    def drop_copies(layer: int, _: Tensor) -> None:
+        cache.layers[layer] = state.layers[layer]
 
-    def at_y(self, site: Site, _: Any, __: Any, y: Tensor) -> Tensor:
-        layer, x = site.layer, site.x_in(self.inputs)
-        self._record(x=x, y=y)
-        for row, variant in enumerate(self._variants, 1):
-            if layer in variant.mlp:
-                y[row] = variant.mlp[layer](x[row], y[row])
-        return y
+    with ExitStack() as stack:
+        for layer, block in enumerate(model.block_modules):
+            stack.enter_context(Point(block, "input").attach(partial(copy_for_rows, layer)))
+            stack.enter_context(Point(block).attach(partial(drop_copies, layer)))
+        return plain(tokens.to(model.device), past_key_values=cache, use_cache=True).logits
 
-    def _record(self, **activations: Tensor) -> None:
-        for name, value in activations.items():
-            self.seen[name].append(value[0, [0, -1]].to(self._device, torch.float32))
+
+def can_run_in_parts(model: ModelAdapter) -> bool:
+    """Not with a user's hooks, which may count positions and would count those of a part."""
+    if model.hugging_face is None or model.has_hooks:
+        return False
+    return model.remembered("runs_in_parts", partial(_parts_equal_whole, model))
+
+
+@torch.no_grad()
+def _parts_equal_whole(model: ModelAdapter) -> bool:
+    """Try it, also with a row that joins in mid-pass. Some caches are silently wrong at this."""
+    tokens = torch.arange(1, 8)[None]
+    whole = model.hidden(partial(model.logits, tokens))[:, 5:]
+    try:
+        state = extended(model, None, tokens[0, :5].tolist())
+        with Point(model.block_modules[-1], "input").attach(lambda hidden: hidden.repeat(2, 1, 1)):
+            parts = model.hidden(partial(logits_after, model, state, tokens[:, 5:]))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps)
+    return bool((parts - whole).float().norm() <= tolerance * parts.float().norm())
+
+
+class PrefixCache:
+    """The states after recent prefixes, within a budget of memory."""
+
+    def __init__(self, model: ModelAdapter, last_layer: int | None = None) -> None:
+        """With `last_layer`, the states serve only passes that stop in that block."""
+        self._model, self._last_layer = model, last_layer
+        on_cpu = model.device.type == "cpu"
+        self._block_size = 64 if on_cpu else 512
+        self.max_attended = 2**12 if on_cpu else 2**16
+        """Rows x (prefix + tokens) in a pass, since each row has a copy of one layer's state."""
+        self._states: OrderedDict[Prefix, tuple[DynamicCache, int]] = OrderedDict()
+        self._has_hooks = model.has_hooks
+
+    @cached_property
+    def pass_cost(self) -> float:
+        """About how many tokens one more pass is worth. Infinite if contexts must run whole."""
+        return self._block_size if can_run_in_parts(self._model) else torch.inf
+
+    def forward(self, prefix: Prefix, tokens: Tensor, mask: Tensor) -> Callable[[], Tensor]:
+        """The pass that gives the logits of right-padded tokens (batch, position) after a prefix.
+
+        Call this before adding hooks, which would also see the prefix being run.
+        """
+        if prefix:
+            return partial(logits_after, self._model, self._state_after(prefix), tokens)
+        # The model is faster without the mask, which only hooks that count positions need.
+        return partial(self._model.logits, tokens, mask if self._has_hooks else None)
+
+    def _state_after(self, prefix: Prefix) -> DynamicCache:
+        ends = [*range(self._block_size, len(prefix), self._block_size), len(prefix)]
+        done = next((end for end in reversed(ends) if prefix[:end] in self._states), 0)
+        state: Any = None
+        if done:
+            self._states.move_to_end(prefix[:done])
+            state = self._states[prefix[:done]][0]
+        for end in (end for end in ends if end > done):
+            state = copy.deepcopy(state) if prefix[:done] in self._states else state
+            state = extended(self._model, state, prefix[done:end], self._last_layer)
+            if (done := end) in ends[-MIN_STATES:]:  # other prefixes branch off near the end
+                self._keep(prefix[:end], state)
+        return state
+
+    def _keep(self, prefix: Prefix, state: DynamicCache) -> None:
+        self._states[prefix] = state, sum(_n_bytes(vars(layer)) for layer in state.layers)
+        while len(self._states) > MIN_STATES and self._total_bytes() > MAX_BYTES:
+            self._states.popitem(last=False)
+
+    def _total_bytes(self) -> int:
+        return sum(n_bytes for _, n_bytes in self._states.values())
+
+
+def _n_bytes(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_n_bytes, value.values()))
+    return value.nbytes if isinstance(value, Tensor) else 0

@@ -1,5 +1,6 @@
 """Run the same tokens again with a later layer changed, without repeating the earlier ones."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -7,21 +8,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sae_lens_transcoders.models.architectures import ARCHITECTURES
-from sae_lens_transcoders.models.parts import Model, blocks_of, underlying_model
+from sae_lens_transcoders.models.adapter import ModelAdapter
 
 
 @contextmanager
-def lower_blocks_once(model: Model, layer: int) -> Iterator[None]:
-    """After the first pass, the blocks below `layer` give what the last of them gave in that one.
-
-    In the mapped architectures, that output is all that they pass on. Other models run in full.
-    """
-    plain, recorded = underlying_model(model), list[Tensor]()
-    is_mapped = plain is not None and plain.config.model_type in ARCHITECTURES
-    blocks = blocks_of(plain)[:layer] if plain is not None and is_mapped else []
+def lower_blocks_once(model: ModelAdapter, layer: int) -> Iterator[None]:
+    """After the first pass, the blocks below `layer` just return what the last of them did."""
+    blocks, recorded, thread = (
+        list(model.block_modules)[:layer],
+        list[Tensor](),
+        threading.get_ident(),
+    )
 
     def once(forward: Callable[..., Any], is_last: bool, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return forward(*args, **kwargs)
         if recorded:
             return recorded[0].clone()  # since a hook may change it in place
         output = forward(*args, **kwargs)

@@ -25,7 +25,7 @@ from torch import Tensor
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import PARTIAL, require_known_version, staged
 from sae_lens_transcoders.formats.sae_lens_folder import with_revision
-from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.ops.ranks import Ranks, ShardedTensor
 from sae_lens_transcoders.training.config import CONFIGS

@@ -5,26 +5,26 @@ import re
 from dataclasses import replace
 from typing import Any
 
-import sae_lens
 from sae_lens import Transcoder
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from sae_lens_transcoders.formats.loading import load_transcoder
-from sae_lens_transcoders.models.architectures import layer_named, site_id
+from sae_lens_transcoders.models.adapter import ModelAdapter, require_layer
+from sae_lens_transcoders.models.hook_names import layer_named, site_id
 from sae_lens_transcoders.models.loading import (
     WEIGHT_PROCESSING,
     hub_name,
     load_config,
     working_dtype,
 )
-from sae_lens_transcoders.models.parts import Model, architecture_of, name_of, require_layer
-from sae_lens_transcoders.models.sites import layer_of
 from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
 from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.trainer import LearningRate
-from sae_lens_transcoders.transcoders.classes import activation_of
+from sae_lens_transcoders.transcoders.metadata import layer_of
+from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleFormula, formula_of
 
 DEFAULT_K = 100
 DEFAULT_FEATURES_PER_CHANNEL = 16
@@ -92,20 +92,19 @@ def starts_by_layer(cfg: RunSettings, start: Transcoder | None) -> dict[int, Tra
     return {layer_of(one): one for one in starts}  # type: ignore[misc]
 
 
-def model_name_for(cfg: RunSettings, model: Model | None, start: Transcoder | None) -> str:
+def model_name_for(cfg: RunSettings, model: ModelAdapter | None, start: Transcoder | None) -> str:
     if cfg.model_name is not None:
         return hub_name(str(cfg.model_name))
     if model is not None:
-        return name_of(model)
+        return model.name
     name = None if start is None else start.cfg.metadata.model_name
     require(name, "Give a model_name")
     return hub_name(str(name))
 
 
 def model_config(name: str, layers: list[int], options: dict[str, Any]) -> PreTrainedConfig:
-    """The model's config, checked to be of a supported architecture and to have these layers."""
+    """The model's config, checked to have these layers."""
     config = load_config(name, **options)
-    architecture_of(config)
     for layer in layers:
         require_layer(layer, config.get_text_config().num_hidden_layers, name)
     return config
@@ -145,9 +144,11 @@ def completed(
 
 
 def _inherited(sae: TrainingTranscoderConfig, d_model: int, start: Transcoder) -> dict[str, Any]:
-    activation, metadata = activation_of(start), start.cfg.metadata
+    formula = formula_of(start, hooks=False)
+    activation, metadata = formula.activation, start.cfg.metadata
     require(
-        activation is not None, f"This {type(start).__name__} has a formula that we do not train"
+        not isinstance(formula, ModuleFormula),
+        f"This {type(start).__name__} has a formula that we do not train",
     )
     require(
         start.cfg.d_in == start.cfg.d_out == d_model,
@@ -160,15 +161,15 @@ def _inherited(sae: TrainingTranscoderConfig, d_model: int, start: Transcoder) -
     )
     require(sae.init == "data", "init has no part in fine-tuning; leave it out")
     trained_with = metadata.training_architecture_details or {}
-    has_skip = isinstance(start, sae_lens.SkipTranscoder)
+    has_skip = formula.W_skip is not None
     require(not has_skip or sae.skip_connection is not False, "Fine-tuning cannot drop W_skip")
     inherited: dict[str, Any] = {"skip_connection": has_skip, "l1_warm_up_steps": 0}
     if isinstance(activation, TopK):
         architecture = "topk_transcoder"
         inherited |= {"k": activation.k, "signed": activation.signed}
-    elif isinstance(start, sae_lens.JumpReLUTranscoder):
+    elif isinstance(floor := getattr(activation, "floor", 0), Tensor):
         require(
-            (start.threshold == start.threshold[0]).all(),
+            (floor == floor[0]).all(),
             "Of JumpReLU transcoders, only those with one threshold (BatchTopK) can be fine-tuned",
         )
         architecture = "batchtopk_transcoder"

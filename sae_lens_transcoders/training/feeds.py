@@ -12,7 +12,7 @@ from torch import Tensor
 from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Source
-from sae_lens_transcoders.models.architectures import bridge_hooks, layer_named
+from sae_lens_transcoders.models.hook_names import bridge_hooks, layer_named
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.training.model_pass import Tokens
 

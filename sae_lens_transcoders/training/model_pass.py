@@ -8,12 +8,12 @@ from torch import Tensor
 
 from sae_lens_transcoders.data.batches import Continuation, continuations, in_batches, share_of
 from sae_lens_transcoders.data.contexts import Context
-from sae_lens_transcoders.models.parts import Model, device_of
-from sae_lens_transcoders.models.prefix_cache import PrefixCache
-from sae_lens_transcoders.models.running import mlp_inputs
-from sae_lens_transcoders.models.sites import Site
+from sae_lens_transcoders.models.adapter import ModelAdapter, device_of
+from sae_lens_transcoders.models.points import capture
+from sae_lens_transcoders.models.prefix import PrefixCache
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.ops.statistics import relative_to_context
+from sae_lens_transcoders.replacement.sites import Site
 from sae_lens_transcoders.training.replay import Replay
 from sae_lens_transcoders.training.settings import RunSettings
 
@@ -37,11 +37,13 @@ class Tokens(NamedTuple):
 class ModelPass:
     """Turns contexts into their MLP inputs. Each rank runs a share, and all gather the result."""
 
-    def __init__(self, model: Model, sites: Sequence[Site], cfg: RunSettings, ranks: Ranks) -> None:
+    def __init__(
+        self, model: ModelAdapter, sites: Sequence[Site], cfg: RunSettings, ranks: Ranks
+    ) -> None:
         self._sites, self._ranks = sites, ranks
         self._prefixes = PrefixCache(model, sites[-1].layer)
         wanted = cfg.store_batch_size_prompts * cfg.context_size
-        self._max_tokens = tokens_per_pass(wanted, device_of(sites[0].mlp))
+        self._max_tokens = tokens_per_pass(wanted, device_of(sites[0].block.mlps[0]))
         self._store_device = cfg.act_store_device
         self.replay = Replay[list[Tokens]]()
 
@@ -52,7 +54,7 @@ class ModelPass:
         return self.replay.result(text, lambda: self._shared_out(contexts))
 
     def _shared_out(self, contexts: list[tuple[Context, Tensor]]) -> list[Tokens]:
-        rows = continuations(contexts, self._prefixes.pass_cost)
+        rows = continuations(contexts, self._prefixes)
         if (ranks := self._ranks).size == 1:
             return self._run(rows)
         own = share_of(rows, ranks.rank, ranks.size)
@@ -60,13 +62,19 @@ class ModelPass:
         parts = self._run(own) or [self._run(rows[:1])[0].at(slice(0))]
         return [Tokens(*map(ranks.all_gather, Tokens.concatenated(parts, self._store_device)))]
 
+    @torch.no_grad()
     def _run(self, rows: list[Continuation]) -> list[Tokens]:
         parts = []
         for batch in in_batches(rows, self._max_tokens, self._prefixes.max_attended):
-            layers = mlp_inputs(self._prefixes.continuing(batch.prefix), self._sites, batch.tokens)
-            device = self._store_device
-            xs = [x[batch.counted].to(device) for x, _ in layers]
-            ratios = [relative_to_context(norm, batch.counted).to(device) for _, norm in layers]
+            points = [point for site in self._sites for point in (site.block.residual, site.read)]
+            seen = capture(self._prefixes.forward(batch.prefix, batch.tokens, batch.mask), points)
+            seen, device = (
+                [one.reshape(*batch.tokens.shape, -1) for one in seen],
+                self._store_device,
+            )
+            norms = (residual.float().norm(dim=-1) for residual in seen[::2])
+            ratios = [relative_to_context(norm, batch.counted).to(device) for norm in norms]
+            xs = [x[batch.counted].to(device) for x in seen[1::2]]
             parts.append(Tokens(torch.stack(xs, dim=1), torch.stack(ratios, dim=1)))
         return parts
 

@@ -13,12 +13,13 @@ from sae_lens.util import str_to_dtype
 from torch import Tensor, nn
 
 from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble
-from sae_lens_transcoders.ops.code import Code, encode
+from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.ops.select import TopK
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig
 from sae_lens_transcoders.training.sparsity import sparsity_for
+from sae_lens_transcoders.transcoders.formula import Formula
 
 
 class TrainingTranscoder(nn.Module):
@@ -57,24 +58,22 @@ class TrainingTranscoder(nn.Module):
     def standardise(self, x: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
         """u (tokens, d)"""
         u = x.to(self.x_mean) - self.x_mean
-        return u if self.whitening is None else _product(u, self.whitening, product_dtype)
+        if self.whitening is None:
+            return u
+        return linear(u.to(product_dtype), self.whitening.to(product_dtype).T).float()
+
+    def formula(self, product_dtype: torch.dtype = torch.float32) -> Formula:
+        """It reads u, not x."""
+        weights = self.W_enc, self.b_enc, self.W_dec, self.b_dec, self.W_skip
+        return Formula(*weights, self.sparsity.activation(), product_dtype, self.ranks)
 
     def forward(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> tuple[Tensor, Code]:
-        code = encode(u, self.W_enc, self.b_enc, self.sparsity.activation(), product_dtype)
-        return self.decode(code) + self.linear_part(u, product_dtype), code
-
-    def decode(self, code: Code) -> Tensor:
-        """(tokens, d): what all ranks' features write."""
-        return self.ranks.all_reduce_sum(code.decode(self.W_dec))
-
-    def linear_part(self, u: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
-        if self.W_skip is None:
-            return self.b_dec
-        return self.b_dec + _product(u, self.W_skip.T, product_dtype)
+        code = (formula := self.formula(product_dtype)).encode(u)
+        return formula.decode(code, u), code
 
     @torch.no_grad()
     def export(self, metadata: dict[str, Any]) -> Transcoder:
-        """A copy on the CPU that reads the plain x, as SAELens's own class wherever it has one.
+        """A copy on the CPU that reads the plain x.
 
         Only the first rank's has weights; the others' is on the meta device.
         """
@@ -104,7 +103,3 @@ class TrainingTranscoder(nn.Module):
         folded = (rows if self.whitening is None else rows @ self.whitening.T).to(dtype)
         # Use the rounded rows, so that the bias cancels their rounding error at the mean of x.
         return folded, torch.cat([part.float() @ self.x_mean for part in folded.split(8192)])
-
-
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-    return linear(a.to(dtype), b.to(dtype).T).float()

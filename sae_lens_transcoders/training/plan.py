@@ -13,26 +13,18 @@ from sae_lens_transcoders.data.contexts import LAYOUT_SETTINGS, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.formats.metadata import site_metadata
-from sae_lens_transcoders.models.architectures import names_mlp_site
+from sae_lens_transcoders.models.adapter import ModelAdapter
+from sae_lens_transcoders.models.hook_names import names_mlp_site, writes_raw_output
 from sae_lens_transcoders.models.identity import ALLOWING_FLAG, ModelIdentity
+from sae_lens_transcoders.models.kinds import max_positions
 from sae_lens_transcoders.models.loading import (
     load_tokenizer,
     pinned,
-    tokenizer_of,
     usable_device,
 )
-from sae_lens_transcoders.models.parts import (
-    Model,
-    adds_raw_output,
-    family_of,
-    name_of,
-    revision_of,
-    writes_raw_output,
-)
-from sae_lens_transcoders.models.running import max_positions
-from sae_lens_transcoders.models.sites import mlp_site
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.privacy import public_settings
+from sae_lens_transcoders.replacement.sites import mlp_site
 from sae_lens_transcoders.training.completion import (
     check_settings,
     completed,
@@ -62,7 +54,7 @@ class Plan:
         self,
         cfg: RunSettings,
         dataset: Data | None,
-        model: Model | None,
+        model: ModelAdapter | None,
         start: Transcoder | None,
         ranks: Ranks,
         commit: str | None = None,
@@ -119,12 +111,12 @@ class Plan:
         )
         return public_settings(as_json(metadata))
 
-    def _choose_model(self, model: Model | None, commit: str | None) -> ModelIdentity:
+    def _choose_model(self, model: ModelAdapter | None, commit: str | None) -> ModelIdentity:
         """The model's name and commit. In fine-tuning they default to the transcoder's own."""
         start = self.starts[self.layers[0]]
         name = model_name_for(self.cfg, model, start)
         if model is not None:
-            own = revision_of(model) if name == name_of(model) else None
+            own = model.revision if name == model.name else None
             return ModelIdentity(name, own or self.loading_options.get("revision"))
         revision = commit or self.loading_options.get("revision")
         if start is not None and revision is None:
@@ -161,20 +153,17 @@ class Plan:
         tokenizer = load_tokenizer(name, **self.loading_options)
         return _ModelFacts(
             text.hidden_size,
-            text.max_position_embeddings,
+            max_positions(config),
             text.model_type,
             tokenizer,
             writes_raw_output(config),
         )
 
-    def _inspect(self, model: Model) -> _ModelFacts:
-        (d_model,) = {mlp_site(model, layer).d_model for layer in self.layers}
+    def _inspect(self, model: ModelAdapter) -> _ModelFacts:
+        blocks = [mlp_site(model, layer).block for layer in self.layers]
+        is_raw = model.residual_scale == 1 and not any(block.output_norm for block in blocks)
         return _ModelFacts(
-            d_model,
-            max_positions(model),
-            family_of(model),
-            tokenizer_of(model),
-            adds_raw_output(model),
+            model.d_model, model.max_positions, model.family, model.tokenizer, is_raw
         )
 
     def _compare_with_starts(self) -> None:

@@ -18,7 +18,7 @@ from sae_lens.constants import (
 )
 from sae_lens.util import str_to_dtype
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.data.census import Census
 from sae_lens_transcoders.data.rows import Source
@@ -26,8 +26,7 @@ from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.locating import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
-from sae_lens_transcoders.models.architectures import site_id
-from sae_lens_transcoders.models.parts import Model
+from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.privacy import public_names, public_settings
 from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
@@ -121,7 +120,7 @@ def shared_settings(cfg: RunnerConfig) -> dict[str, Any]:
     return public_settings(as_json(cfg.to_dict()))
 
 
-def evaluate_run(plan: Plan, model: Model, transcoder: Transcoder) -> dict[str, Evaluation]:
+def evaluate_run(plan: Plan, model: nn.Module, transcoder: Transcoder) -> dict[str, Evaluation]:
     """Evaluate on the held-out data or, if there is none, on the start of the training data.
 
     The transcoder is moved to the run's device.

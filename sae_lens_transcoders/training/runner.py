@@ -11,20 +11,19 @@ from typing import Any
 
 import torch
 from sae_lens import Transcoder
+from torch import nn
 from tqdm.auto import tqdm
 
 from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.features.evaluation import Evaluation
 from sae_lens_transcoders.files import save_under_free_name, staged
-from sae_lens_transcoders.models.architectures import site_id
 from sae_lens_transcoders.models.fingerprint import fingerprint
-from sae_lens_transcoders.models.identity import ALLOWING_FLAG
+from sae_lens_transcoders.models.hook_names import site_id
+from sae_lens_transcoders.models.identity import ALLOWING_FLAG, require_own_model
+from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.lower_layers import load_lower_layers
-from sae_lens_transcoders.models.parts import Model
 from sae_lens_transcoders.models.precision import use_fast_products
-from sae_lens_transcoders.models.running import without_dropout
-from sae_lens_transcoders.models.sites import require_own_model
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration
 from sae_lens_transcoders.training.launch import join_job, leave_job_at_exit
@@ -53,12 +52,13 @@ class TranscoderTrainingRunner:
         self,
         cfg: RunnerConfig,
         override_dataset: Data | None = None,
-        override_model: Model | None = None,
+        override_model: nn.Module | None = None,
         override_sae: Transcoder | None = None,
     ) -> None:
         settings, ranks = join_job(RunSettings.from_sae_lens(cfg))
         self.cfg, self.settings, self.ranks = cfg, settings, ranks
-        make_plan = partial(Plan, settings, override_dataset, override_model, override_sae, ranks)
+        given = None if override_model is None else adapt(override_model)
+        make_plan = partial(Plan, settings, override_dataset, given, override_sae, ranks)
         plan = make_plan()
         checkpoints.require_one_run(plan)
         ranks.from_first(lambda: results.check_destinations(plan))
@@ -73,10 +73,11 @@ class TranscoderTrainingRunner:
             if ranks.is_first:
                 tqdm.write(line, file=sys.stderr)
         self.model = self._load_model() if override_model is None else override_model
+        self._adapter = adapt(self.model)
         if not settings.sae.allow_other_model:
             ranks.on_all(self._require_own_model)
-        self._fingerprints = {layer: fingerprint(self.model, layer + 1) for layer in plan.layers}
-        self.store = ActivationStore(plan, self.model)
+        self._fingerprints = {layer: fingerprint(self._adapter, layer + 1) for layer in plan.layers}
+        self.store = ActivationStore(plan, self._adapter)
         self.trainers = {layer: self._trainer(layer) for layer in plan.layers}
         self._schedule = CheckpointSchedule(plan, self.save_checkpoint)
         self._wandb_id = self._resume_from and self._resume_from.wandb_id
@@ -88,7 +89,7 @@ class TranscoderTrainingRunner:
         With several ranks, rank 0 gets them on the CPU, and the others get None.
         """
         tracked = tracking.tracked(self.plan, self.cfg, self._wandb_id)
-        with without_dropout(self.model), torch.enable_grad(), tracked as self._wandb_id:
+        with self._adapter.measuring(), torch.enable_grad(), tracked as self._wandb_id:
             if self._resume_from is None:
                 self.calibrate()
             else:
@@ -134,7 +135,7 @@ class TranscoderTrainingRunner:
             )
             for layer, trainer in self.trainers.items()
         }
-        store = ActivationStore(self.plan, self.model, self.store.model_pass)
+        store = ActivationStore(self.plan, self._adapter, self.store.model_pass)
         store.model_pass.replay.is_recording = True
         with tqdm(desc="Calibrating", unit="batch", disable=not self.ranks.is_first) as bar:
             while waiting:
@@ -170,12 +171,14 @@ class TranscoderTrainingRunner:
     def _require_own_model(self) -> None:
         if self._resume_from is not None:
             n_layers = self.plan.layers[-1] + 1
-            self._resume_from.model.require(self.model, n_layers, "The checkpoint", ALLOWING_FLAG)
+            self._resume_from.model.require(
+                self._adapter, n_layers, "The checkpoint", ALLOWING_FLAG
+            )
             return
         for start in filter(None, self.plan.starts.values()):
-            require_own_model(self.model, start, ALLOWING_FLAG)
+            require_own_model(self._adapter, start, ALLOWING_FLAG)
 
-    def _load_model(self) -> Model:
+    def _load_model(self) -> nn.Module:
         """Load the plain Hugging Face model: the same activations as any wrapper, but faster."""
         name, options, device = (
             str(self.plan.model.name),

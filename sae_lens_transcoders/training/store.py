@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.data.mixing import quotas
-from sae_lens_transcoders.models.parts import Model, device_of
-from sae_lens_transcoders.models.sites import Site, mlp_site
+from sae_lens_transcoders.models.adapter import ModelAdapter, device_of
 from sae_lens_transcoders.ops.statistics import outliers
 from sae_lens_transcoders.privacy import public_names
+from sae_lens_transcoders.replacement.sites import Site, mlp_site
 from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
 from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed
 from sae_lens_transcoders.training.model_pass import ModelPass, Tokens
@@ -62,11 +62,13 @@ class Pool:
 
 
 class ActivationStore:
-    def __init__(self, plan: Plan, model: Model, model_pass: ModelPass | None = None) -> None:
+    def __init__(
+        self, plan: Plan, model: ModelAdapter, model_pass: ModelPass | None = None
+    ) -> None:
         self._plan, self._cfg = plan, plan.cfg
         self._sites = [mlp_site(model, layer) for layer in plan.layers]
         # x from a cache, or from a checkpoint's buffer, may have another dtype.
-        self._x_dtype = next(self._sites[0].norm.parameters()).dtype
+        self._model, self._x_dtype = model, model.dtype
         self.model_pass = model_pass or ModelPass(model, self._sites, plan.cfg, plan.ranks)
         self._pools = {
             name: Pool(
@@ -81,10 +83,10 @@ class ActivationStore:
         self._outliers = {layer: Counter[str]() for layer in plan.layers}
 
     def _feed(self, name: str) -> Feed:
-        cfg, plan, site = self._cfg, self._plan, self._sites[0]
+        cfg, plan = self._cfg, self._plan
         if name == GENERAL and cfg.use_cached_activations:
             path = str(cfg.cached_activations_path)
-            return CacheFeed(path, plan.layout, plan.layers, site.d_model, self._x_dtype)
+            return CacheFeed(path, plan.layout, plan.layers, self._model.d_model, self._x_dtype)
         return CorpusFeed(
             plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass, plan.ranks
         )
@@ -103,9 +105,9 @@ class ActivationStore:
     def _pair(
         self, site: Site, x: Tensor, residual_ratio: Tensor, counts: dict[str, int]
     ) -> tuple[Tensor, Tensor]:
-        ranks, x = self._plan.ranks, x.to(device_of(site.mlp), self._x_dtype).contiguous()
+        ranks, x = self._plan.ranks, x.to(device_of(site.block.mlps[0]), self._x_dtype).contiguous()
         with self._model_precision():
-            y = ranks.all_gather(site.mlp(x[None, ranks.share(len(x))])[0], len(x))
+            y = ranks.all_gather(site.block.run_mlp(x[None, ranks.share(len(x))])[0], len(x))
         # Ranks on different hardware might round differently, but must drop the same tokens.
         sinks = ranks.all_reduce(
             outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu(), "MAX"
@@ -117,7 +119,7 @@ class ActivationStore:
         return x[~sinks], y[~sinks]
 
     def _model_precision(self) -> torch.autocast:
-        device = device_of(self._sites[0].mlp)
+        device = device_of(self._sites[0].block.mlps[0])
         return torch.autocast(device.type, torch.bfloat16, enabled=self._cfg.autocast_lm)
 
     def report(self, layer: int) -> dict[str, Any]:

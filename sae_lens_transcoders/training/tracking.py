@@ -9,7 +9,7 @@ import wandb
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, SPARSITY_FILENAME
 
 from sae_lens_transcoders.features.evaluation import Evaluation
-from sae_lens_transcoders.models.architectures import site_id
+from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import layer_folder, shared_settings
 from sae_lens_transcoders.training.settings import RunnerConfig

@@ -1,39 +1,39 @@
-"""Inference classes, and the sparse forward pass that serves any transcoder whose formula we know.
+"""SAELens's transcoder classes with a sparse `forward`, and the two signed ones that it lacks.
 
-Our classes are SAELens's with a sparse `forward` and with each feature's encoder weights side by
-side in memory, as in the release's files: `W_enc` is the usual (d_in, d_sae), as a transposed view.
+`W_enc` has SAELens's shape, (d_in, d_sae). Read from a file with one row for each feature, it
+is a transposed view, so loading copies nothing.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import sae_lens
 import torch
 from torch import Tensor, nn
 
 from sae_lens_transcoders.files import staged
-from sae_lens_transcoders.ops.code import Code, DenseCode, encode
-from sae_lens_transcoders.ops.select import Threshold, TopK, concatenated, tokens_per_chunk
+from sae_lens_transcoders.ops.select import concatenated
+from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleFormula, formula_of
 
-
-class _SparseConfig(sae_lens.TranscoderConfig):
-    saved_as: ClassVar[str]
-    """The architecture in a saved config: SAELens's own name, where it has the formula."""
-
-    @classmethod
-    def architecture(cls) -> str:
-        return f"sparse_{cls.saved_as}"
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"architecture": self.saved_as}
+SPARSE_PREFIX = "sparse_"
+"""Names our classes in SAELens's registry. Their configs are SAELens's own, and load without us."""
 
 
 class _Sparse(sae_lens.Transcoder):
+    def __init__(self, cfg: Any) -> None:
+        if isinstance(cfg, _SparseConfig):  # which has served to choose this class
+            cfg = copy.copy(cfg)
+            cfg.__class__ = type(cfg).__bases__[-1]
+        super().__init__(cfg)
+
     def forward(self, x: Tensor) -> Tensor:
         """(..., d_in) to (..., d_out)."""
-        return predict(self, x) if _can_be_sparse(self) else super().forward(x)
+        if isinstance(formula := formula_of(self), ModuleFormula):
+            return super().forward(x)
+        outputs = [formula.decode(formula.encode(part), part) for part in formula.chunks(x)]
+        return concatenated(outputs).reshape(*x.shape[:-1], self.cfg.d_out)
 
     def process_state_dict_for_saving(self, state_dict: dict[str, Any]) -> None:
         state_dict["W_enc"] = state_dict["W_enc"].contiguous()
@@ -55,47 +55,25 @@ class _Sparse(sae_lens.Transcoder):
         return Path(path, weights.name), Path(path, config.name)
 
 
-@dataclass
-class SparseReLUTranscoderConfig(_SparseConfig):
-    saved_as = "transcoder"
-
-
-class SparseReLUTranscoder(_Sparse):
-    """a = ReLU(z)."""
-
-
-@dataclass
-class SparseTopKTranscoderConfig(_SparseConfig, sae_lens.TopKTranscoderConfig):
-    saved_as = "topk_transcoder"
-
-
-class SparseTopKTranscoder(_Sparse, sae_lens.TopKTranscoder):
-    """a = the k largest of ReLU(z)."""
-
-
-@dataclass
-class SignedTopKTranscoderConfig(sae_lens.TopKTranscoderConfig):
+class _SparseConfig(sae_lens.TranscoderConfig):
     @classmethod
     def architecture(cls) -> str:
-        return "signed_topk_transcoder"
+        return SPARSE_PREFIX + super().architecture()
 
 
-class SignedTopKTranscoder(_Sparse, sae_lens.TopKTranscoder):
-    """a = the k largest of z, negative values kept. SAELens has no such class."""
+class _Signed(_Sparse):
+    """Keeps the k largest pre-activations, negative ones included."""
+
+    is_signed = True
 
     def get_activation_fn(self) -> Callable[[Tensor], Tensor]:
         return _KeepLargest(self.cfg.k)
 
 
-@dataclass
-class SignedTopKSkipTranscoderConfig(SignedTopKTranscoderConfig):
+class _SignedConfig(sae_lens.TranscoderConfig):
     @classmethod
     def architecture(cls) -> str:
-        return "signed_topk_skip_transcoder"
-
-
-class SignedTopKSkipTranscoder(SignedTopKTranscoder, sae_lens.SkipTranscoder):
-    """The same, with x W_skip^T added to the output."""
+        return "signed_" + super().architecture()
 
 
 class _KeepLargest(nn.Module):
@@ -108,86 +86,23 @@ class _KeepLargest(nn.Module):
         return torch.zeros_like(z).scatter(-1, indices, values)
 
 
-CLASSES: dict[Any, Any] = {
-    SparseReLUTranscoder: SparseReLUTranscoderConfig,
-    SparseTopKTranscoder: SparseTopKTranscoderConfig,
-    SignedTopKTranscoder: SignedTopKTranscoderConfig,
-    SignedTopKSkipTranscoder: SignedTopKSkipTranscoderConfig,
-}
-KNOWN_FORMULAS = {
-    sae_lens.Transcoder,
-    sae_lens.SkipTranscoder,
-    sae_lens.TopKTranscoder,
-    sae_lens.TopKSkipTranscoder,
-    sae_lens.JumpReLUTranscoder,
-    sae_lens.JumpReLUSkipTranscoder,
-    *CLASSES,
-}
-
-
-def unusual_settings(transcoder: sae_lens.Transcoder) -> dict[str, Any]:
-    """Those in its config that add to the formula."""
-    usual = {"normalize_activations": "none", "rescale_acts_by_decoder_norm": False}
-    found = {key: getattr(transcoder.cfg, key, value) for key, value in usual.items()}
-    return {key: value for key, value in found.items() if value != usual[key]}
-
-
-def activation_of(transcoder: sae_lens.Transcoder) -> TopK | Threshold | None:
-    """The transcoder's activation function, or None if its formula has more to it than we know."""
-    if type(transcoder) not in KNOWN_FORMULAS or unusual_settings(transcoder):
-        return None
-    if isinstance(transcoder, sae_lens.TopKTranscoder):
-        signed = isinstance(transcoder, SignedTopKTranscoder)
-        return TopK(transcoder.activation_fn.k, signed)
-    if isinstance(transcoder, sae_lens.JumpReLUTranscoder):
-        return Threshold(transcoder.threshold.detach().clamp_min(0))
-    return Threshold()
-
-
-def is_hooked(transcoder: sae_lens.Transcoder) -> bool:
-    """Whether anything listens at the transcoder's own hook points."""
-    return any(
-        point._forward_hooks or point._forward_pre_hooks or point._backward_hooks
-        for point in transcoder.hook_dict.values()
+def _variant(prefix: str, mixin: type, stock_name: str) -> Any:
+    """A subclass of one of SAELens's, such as `SparseTopKTranscoder`, where pickle can find it."""
+    bases = mixin, getattr(sae_lens, stock_name)
+    made = globals()[prefix + stock_name] = type(
+        prefix + stock_name, bases, {"__module__": __name__}
     )
+    return made
 
 
-def _can_be_sparse(transcoder: sae_lens.Transcoder) -> bool:
-    return activation_of(transcoder) is not None and not is_hooked(transcoder)
-
-
-def chunks(transcoder: sae_lens.Transcoder, x: Tensor) -> tuple[Tensor, ...]:
-    """x (tokens, d_in) where the transcoder is, in parts whose pre-activations fit in memory."""
-    x = x.to(transcoder.device, transcoder.dtype)
-    return x.split(tokens_per_chunk(transcoder.cfg.d_sae, x.device))
-
-
-def code_of(
-    transcoder: sae_lens.Transcoder, x: Tensor, activation: TopK | Threshold | None
-) -> Code:
-    if activation is None:
-        return DenseCode(transcoder.encode(x))
-    return encode(x, transcoder.W_enc.T, transcoder.b_enc, activation)
-
-
-def run_in_chunks(transcoder: sae_lens.Transcoder, x: Tensor) -> Iterator[tuple[Tensor, Code]]:
-    """The output and the code for x (tokens, d_in), a bounded number of tokens at a time."""
-    activation = None if is_hooked(transcoder) else activation_of(transcoder)
-    for part in chunks(transcoder, x):
-        if activation is None:
-            output, acts = transcoder.forward_with_activations(part)
-            yield output, DenseCode(acts)
-            continue
-        code = code_of(transcoder, part, activation)
-        output = code.decode(transcoder.W_dec) + transcoder.b_dec
-        if isinstance(transcoder, sae_lens.SkipTranscoder):
-            output = output + part @ transcoder.W_skip.T
-        yield output, code
-
-
-def predict(transcoder: sae_lens.Transcoder, x: Tensor) -> Tensor:
-    """`transcoder(x)` for x (..., d_in), sparsely unless a hook wants the dense activations."""
-    if not _can_be_sparse(transcoder):
-        return transcoder(x.to(transcoder.device))
-    outputs = [output for output, _ in run_in_chunks(transcoder, x.reshape(-1, x.shape[-1]))]
-    return concatenated(outputs).reshape(*x.shape[:-1], transcoder.cfg.d_out)
+CLASSES = {
+    _variant(prefix, mixin, name): _variant(prefix, config_mixin, f"{name}Config")
+    for prefix, mixin, config_mixin, activations in [
+        ("Sparse", _Sparse, _SparseConfig, ["", "TopK", "JumpReLU"]),
+        ("Signed", _Signed, _SignedConfig, ["TopK"]),
+    ]
+    for name in [
+        f"{activation}{skip}Transcoder" for activation in activations for skip in ("", "Skip")
+    ]
+}
+"""Each class of ours, with its config's."""

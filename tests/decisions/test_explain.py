@@ -11,14 +11,11 @@ from transformers import AutoTokenizer
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.data.documents import token_texts
-from sae_lens_transcoders.decisions import intervals
+from sae_lens_transcoders.decisions import branches, intervals
 from sae_lens_transcoders.decisions.generations import generations
-from sae_lens_transcoders.models import prefix
-from sae_lens_transcoders.models.running import logits_of
-from sae_lens_transcoders.replacement.hooks import edit_mlp, free_site
 
 from support import tiny
-from support.common import DEVICES, LAYER, TOKEN, close, made_up_pairs
+from support.common import DEVICES, LAYER, TOKEN, at_site, close, logits_of, made_up_pairs
 from support.corpus import write_jsonl
 from support.truth import activations, at_mlp, mlp_pairs, release_transcoder
 
@@ -83,7 +80,7 @@ def assert_effect(effect, change, gap):
 @pytest.mark.parametrize("kind", ["AutoModelForCausalLM", "TransformerBridge"])
 @pytest.mark.parametrize("name", ["gpt2", "granite", "granite4", "qwen3_5", "mistral3"])
 def test_every_figure_equals_the_plain_ways(name, kind, device, model_folder, monkeypatch):
-    monkeypatch.setattr(prefix, "ROW_TOKEN_BUDGET", 200)
+    monkeypatch.setattr(branches, "ROW_TOKEN_BUDGET", 200)
     model, plain = slt.load_model(model_folder(name), device, model_class_name=kind), Plain(name)
     pairs, (transcoder, weights) = made_up_pairs(), release_transcoder(layer=1)
     options = {"layer": LAYER, "screen": False, "sweep_verb": True, "n_examples": 1}
@@ -252,8 +249,7 @@ def test_attributions_and_edges_agree_with_small_interventions(name, kind, devic
         for change in (step, -step):
             if node.feature is None:
                 at = change * (torch.arange(7, device=device) == node.position)[:, None]
-                site = free_site(model, transcoder)
-                hooks = edit_mlp(site, lambda x, y, at=at: y + at * (y - transcoder(x)))
+                hooks = at_site(model, transcoder, lambda x, y, at=at: y + at * (y - transcoder(x)))
             else:
                 hooks = slt.scale_features(
                     model, transcoder, {node.feature: 1 + change}, node.position

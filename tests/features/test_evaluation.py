@@ -9,7 +9,7 @@ from sae_lens.saes.sae import SAEMetadata
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.features import evaluation
-from sae_lens_transcoders.models.sites import mlp_site
+from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.ops.twins import has_twin
 
 from support import tiny
@@ -136,7 +136,7 @@ def test_refusals(llama, files):
 def test_lower_blocks_run_once_and_the_figures_stay(name, kind, model_folder, monkeypatch):
     model = slt.load_model(model_folder(name), "cpu", model_class_name=kind)
     tokens, transcoder, passes = torch.randint(256, (4, 16)), release_transcoder(layer=2)[0], []
-    mlp_site(model, 0).mlp.register_forward_hook(lambda *_: passes.append(1))
+    adapt(model).block(0).mlps[0].register_forward_hook(lambda *_: passes.append(1))
     with slt.hooked(model, slt.add_vector(model, slt.Vector(torch.randn(32), 2), positions="all")):
         fast = slt.evaluate(model, transcoder, tokens)
         assert len(passes) == 1

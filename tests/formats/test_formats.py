@@ -81,9 +81,10 @@ def test_sparsify_loads_what_we_write(kind):
 )
 def test_what_sparsify_trained_splices_as_it_does_there(name, hookpoint, model_folder):
     import datasets
-    import tiny
     from sparsify import SparseCoderConfig, TrainConfig, Trainer
-    from truth import at_mlp
+
+    from support import tiny
+    from support.truth import at_mlp
 
     tokens = torch.randint(256, (8, 16))
     sae = SparseCoderConfig(expansion_factor=2, k=5, transcode=True, skip_connection=True)

@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.data import repeats
-from sae_lens_transcoders.models import prefix_cache
+from sae_lens_transcoders.models import prefix
+from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.training import feeds
 
 from support import tiny
@@ -194,15 +195,15 @@ def test_a_resume_is_exact_whatever_states_were_kept(name, settings_for, model_f
 
     path = write_jsonl(Path("log.jsonl"), agent_log(30))
     unbroken = train(n_checkpoints=1)
-    monkeypatch.setattr(prefix_cache, "MAX_BYTES", 0)
+    monkeypatch.setattr(prefix, "MAX_BYTES", 0)
     assert_same_weights(train(resume_from_checkpoint="checkpoints"), unbroken)
 
 
 def test_the_states_that_are_kept_are_bounded(llama, monkeypatch):
-    monkeypatch.setattr(prefix_cache, "MAX_BYTES", 400_000)
-    cache = prefix_cache.PrefixCache(llama)
+    monkeypatch.setattr(prefix, "MAX_BYTES", 400_000)
+    cache = prefix.PrefixCache(adapt(llama))
     for first in range(40):
-        cache.continuing((first, *range(200)))
+        cache.forward((first, *range(200)), None, None)
     held = sum(
         2 * layer.keys.nbytes for state, _ in cache._states.values() for layer in state.layers
     )

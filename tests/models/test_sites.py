@@ -6,12 +6,11 @@ import pytest
 import torch
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.models.running import logits_of, mlp_inputs
-from sae_lens_transcoders.models.sites import mlp_site
-from sae_lens_transcoders.replacement.hooks import edit_mlp
+from sae_lens_transcoders.models.kinds import adapt
+from sae_lens_transcoders.models.points import capture
 
 from support import tiny
-from support.common import TOKENS, close, needs_lens_3
+from support.common import TOKENS, at_site, close, logits_of, needs_lens_3
 from support.truth import at_mlp, formula, mlp_pairs, release_transcoder
 
 LENS_MODELS = [
@@ -34,13 +33,13 @@ def test_x_y_and_spliced_logits(name, kind, model_folder, monkeypatch):
     model = slt.load_model(model_folder(name), "cpu", model_class_name=kind)
     assert not any("vis" in key for key, _ in model.named_parameters())
     x, y = mlp_pairs(tiny.model(name), TOKENS, name)
-    site, seen = mlp_site(model, 1), []
-    with slt.hooked(model, edit_mlp(site, lambda x, y: seen.extend([x, y]) or y)):
+    block, seen = adapt(model).block(1), []
+    transcoder, weights = release_transcoder()
+    with slt.hooked(model, at_site(model, transcoder, lambda x, y: seen.extend([x, y]) or y)):
         clean = logits_of(model, TOKENS)
     close(seen, [x, y])
-    close([mlp_inputs(lambda t: logits_of(model, t), [site], TOKENS)[0].x, site.mlp(x)], [x, y])
+    close([*capture(lambda: logits_of(model, TOKENS), [block.x]), block.run_mlp(x)], [x, y])
 
-    transcoder, weights = release_transcoder()
     expected = spliced_by_hand(name, weights)
     assert (expected - clean).abs().max() > 0.05
     with slt.hooked(model, slt.splice(model, transcoder)):
@@ -136,11 +135,6 @@ def test_a_wrong_layer_or_width_is_refused(changes, complaint, model_folder, lla
             slt.splice(model, transcoder)
     with pytest.raises(ValueError, match=complaint + ADVICE):
         bridge.run_with_saes(TOKENS, saes=[transcoder])
-
-
-def test_an_unmapped_architecture_is_refused():
-    with pytest.raises(ValueError, match="'olmo2' models are not mapped"):
-        slt.splice(tiny.model("olmo2"), release_transcoder()[0])
 
 
 def test_other_peoples_hooks_are_taken_at_their_word(model_folder):

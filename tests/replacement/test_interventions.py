@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.models.running import logits_of
 
 from support import tiny
-from support.common import KINDS, TOKENS, close
-from support.truth import activations, at_mlp, mlp_pairs, release_transcoder
+from support.common import KINDS, TOKENS, close, logits_of
+from support.truth import activations, at_mlp, formula, mlp_pairs, release_transcoder
 
 
 @pytest.fixture(params=KINDS)
@@ -140,14 +139,35 @@ def test_several_layers_and_a_saved_vector(model):
     close(run(model, hooks), expected)
 
 
-def test_edits_that_would_not_compose_are_refused(model):
-    transcoder, _ = release_transcoder()
-    ablate = slt.ablate(model, transcoder, torch.tensor(3))
-    for later in (slt.ablate(model, transcoder, [3], "last"), slt.splice(model, transcoder)):
-        with pytest.raises(ValueError, match=r"edited twice|Put `splice` first"):
-            run(model, ablate + later)
-    both = run(model, ablate + slt.steer(model, transcoder, {3: 2.0}))
-    close(both, run(model, slt.set_features(model, transcoder, {3: 2.0})))
+def test_a_later_edit_starts_from_what_earlier_ones_left(model):
+    transcoder, weights = release_transcoder()
+    f, g = active(weights, 8)
+    hooks = (
+        slt.steer(model, transcoder, {f: 2.0, g: 1.0}, [0, -1])
+        + slt.scale_features(model, transcoder, {g: 3.0, f: -1.0}, slice(5, None))
+        + slt.ablate(model, transcoder, torch.tensor(g), 6)
+    )
+
+    def change(x):
+        new = (old := activations(weights, x, 8)).clone()
+        new[:, [0, -1], f] += 2
+        new[:, [0, -1], g] += 1
+        new[:, 5:, [g, f]] *= torch.tensor([3, -1])
+        new[:, 6, g] = 0
+        return new, (new - old) @ weights["W_dec"].double()
+
+    close(run(model, hooks), by_hand(lambda x, y: y + change(x)[1]))
+    splice, expected = (
+        slt.splice(model, transcoder),
+        lambda x, y: formula(weights, x, 8) + change(x)[1],
+    )
+    close(run(model, hooks + splice), by_hand(expected))
+    close(run(model, splice + hooks), by_hand(expected))
+    with slt.hooked(model, hooks):
+        code = slt.read_features(model, transcoder, TOKENS).code
+    new = change(mlp_pairs(tiny.model("llama"), TOKENS)[0])[0].flatten(0, 1).float()
+    close(code.to_dense(), new)
+    assert code.values().numel() == new.count_nonzero()
 
 
 def test_dropped_hooks_leave_nothing_on_the_model():

@@ -221,6 +221,6 @@ def test_promoted_tokens_pass_through_gemmas_second_norm(model_folder):
 
 def test_an_input_hook_that_does_not_fire_in_time_is_named(model_folder):
     model, (transcoder, _) = slt.load_model(model_folder(), "cpu"), release_transcoder()
-    transcoder.cfg.metadata.hook_name = "blocks.1.hook_resid_pre"
+    transcoder.cfg.metadata.hook_name = "blocks.1.hook_resid_post"
     with pytest.raises(ValueError, match="does not fire between"):
         model.run_with_hooks(TOKENS, fwd_hooks=slt.splice(model, transcoder))

@@ -7,6 +7,8 @@ import torch
 from sae_lens.analysis.compat import has_hooked_transformer
 
 import sae_lens_transcoders as slt
+from sae_lens_transcoders.models.kinds import adapt
+from sae_lens_transcoders.replacement.model import ReplacementModel
 
 needs_lens_3 = pytest.mark.skipif(not has_hooked_transformer(), reason="needs TransformerLens 3")
 
@@ -34,3 +36,14 @@ def made_up_pairs(n_pairs=9):
         slt.Pair(str(i), [*start, 1, *request], [*start, 2, 3, *request], held_out=i % 3 == 2)
         for i, request in enumerate(requests)
     ]
+
+
+def logits_of(model, tokens, mask=None):
+    return adapt(model).logits(tokens, mask)
+
+
+def at_site(model, transcoder, edit):
+    """Hooks that replace y with `edit(x, y)` at the transcoder's site."""
+    replacement = ReplacementModel(model, transcoder)
+    (layer,) = replacement.transcoders.layers
+    return replacement.hooks([(layer, lambda run, y: edit(run.x(replacement.site(layer)), y))])

@@ -103,6 +103,7 @@ def _untrained(name):
         "max_position_embeddings": 512,
     }
     granite = text | {"residual_multiplier": 0.22, "embedding_multiplier": 12.0}
+    granite |= {"logits_scaling": 4.0} if "experts" in name else {}
     recurrent = text | {
         "head_dim": 32,
         "layer_types": ["linear_attention"] * (N_LAYERS - 1) + ["full_attention"],
@@ -143,6 +144,29 @@ def _untrained(name):
             return tf.Gemma3ForConditionalGeneration(config)
         case "olmo2":
             return tf.Olmo2ForCausalLM(tf.Olmo2Config(**text))
+        case "gpt_neox":
+            return tf.GPTNeoXForCausalLM(tf.GPTNeoXConfig(**text | {"num_key_value_heads": 4}))
+        case "phi":
+            return tf.PhiForCausalLM(tf.PhiConfig(**text))
+        case "phi3":
+            return tf.Phi3ForCausalLM(tf.Phi3Config(**text))
+        case "olmo":
+            return tf.OlmoForCausalLM(tf.OlmoConfig(**text))
+        case "mixtral":
+            return tf.MixtralForCausalLM(tf.MixtralConfig(**text, num_local_experts=4))
+        case "gpt_oss":
+            return tf.GptOssForCausalLM(tf.GptOssConfig(**text, num_local_experts=4, head_dim=8))
+        case "opt":
+            return tf.OPTForCausalLM(tf.OPTConfig(**text, ffn_dim=48, word_embed_proj_dim=D_MODEL))
+        case "bloom":
+            return tf.BloomForCausalLM(tf.BloomConfig(**ids, hidden_size=32, n_layer=4, n_head=4))
+        case "falcon":
+            return tf.FalconForCausalLM(tf.FalconConfig(**text))
+        case "bamba":
+            sizes = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+            return tf.BambaForCausalLM(tf.BambaConfig(**text, **sizes, attn_layer_indices=[1, 3]))
+        case "mamba":
+            return tf.MambaForCausalLM(tf.MambaConfig(**text))
         case "qwen3_5_text":
             return tf.Qwen3_5ForCausalLM(tf.Qwen3_5TextConfig(**recurrent))
         case "qwen3_5":
@@ -151,11 +175,11 @@ def _untrained(name):
             return tf.Qwen3_5ForConditionalGeneration(config)
         case "granite":
             return tf.GraniteForCausalLM(tf.GraniteConfig(**granite))
-        case "granite4" | "granite4_mamba":
+        case "granite4" | "granite4_mamba" | "granite4_experts":
             config = tf.GraniteMoeHybridConfig(
                 **granite,
                 shared_intermediate_size=48,
-                num_local_experts=0,
+                num_local_experts=4 if "experts" in name else 0,
                 layer_types=[
                     "mamba" if "mamba" in name and i % 2 else "attention" for i in range(N_LAYERS)
                 ],
@@ -181,7 +205,7 @@ def model(name, seed=0):
         torch.manual_seed(seed)
         built = _untrained(name).eval()
         for key, weight in built.named_parameters():
-            if weight.ndim == 2 or key.endswith(".bias"):
+            if weight.ndim == 2 or "experts" in key or key.endswith(".bias"):
                 weight.normal_(std=0.15)
             elif "norm" in key or "ln_" in key:
                 weight += torch.rand_like(weight) - 0.4

@@ -9,7 +9,7 @@ from sae_lens import SAE, LanguageModelSAETrainingRunner, LoggingConfig
 from sae_lens.llm_sae_training_runner import _parse_cfg_args
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.models.parts import readout_of
+from sae_lens_transcoders.models.kinds import adapt
 
 from support import tiny
 from support.common import DEVICES
@@ -112,7 +112,7 @@ def test_every_architecture_trains_and_the_model_stops_at_its_layer(
     name, settings_for, model_folder
 ):
     runner = LanguageModelSAETrainingRunner(settings_for(model_name=model_folder(name)))
-    later = readout_of(runner.model)[0]
+    later = adapt(runner.model).final_norm
     later.register_forward_hook(lambda *_: pytest.fail("the model ran on"))
     transcoder = runner.run()
     assert (transcoder.cfg.d_in, transcoder.cfg.d_out) == (32, 32)

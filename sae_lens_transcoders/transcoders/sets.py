@@ -1,0 +1,134 @@
+"""Transcoders for several layers of one model, behind one interface."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
+from os import PathLike
+from typing import Any, TypeAlias
+
+import torch
+from sae_lens import Transcoder
+from torch import Tensor
+
+from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.transcoders.formula import Formula
+from sae_lens_transcoders.transcoders.metadata import layer_of
+from sae_lens_transcoders.transcoders.sae_lens_formula import formula_of
+
+Transcoders: TypeAlias = Transcoder | Iterable[Transcoder] | Mapping[Any, Transcoder]
+"""What functions take: one transcoder, a `TranscoderSet`, or a list or dict of transcoders."""
+FeatureNumbers = int | Iterable[int] | Mapping[int, int | Iterable[int]]
+"""By layer, as in `{26: [17, 40]}`. With a single transcoder, the layer may be left out."""
+
+
+class TranscoderSet(Sequence[Transcoder]):
+    """Transcoders in the order of their layers. Each one is loaded when it is first used.
+
+    Features are encoded at one layer, and decoded into the MLP outputs of `writes_to(layer)`. Here
+    that is the same layer alone. A cross-layer set overrides that, `decode` and `decoder_rows`.
+
+    Like a list, it is indexed by position: `transcoders[0]` is the lowest. `at` takes a layer.
+    """
+
+    def __init__(self, loaders: Mapping[int, Callable[[], Transcoder]]) -> None:
+        self._loaders = {layer: cache(loaders[layer]) for layer in sorted(loaders)}
+        self.layers = list(self._loaders)
+
+    @staticmethod
+    def of(transcoders: Transcoders) -> "TranscoderSet":
+        if isinstance(transcoders, TranscoderSet):
+            return transcoders
+        given = transcoders.values() if isinstance(transcoders, Mapping) else transcoders
+        found: dict[int, Transcoder] = {}
+        for one in [given] if isinstance(given, Transcoder | str | PathLike) else given or ():
+            if not isinstance(one, Transcoder):
+                raise ValueError(
+                    f"{transcoders!r:.60} is not loaded transcoders: see `load_transcoder`."
+                )
+            if (layer := layer_of(one)) is None:
+                raise ValueError(
+                    f"The transcoder's hook name ({one.cfg.metadata.hook_name!r}) names no layer. "
+                    'Set one, as in `transcoder.cfg.metadata.hook_name = "blocks.8.mlp"`.'
+                )
+            if found.setdefault(layer, one) is not one:
+                raise ValueError(f"Two transcoders are for layer {layer}.")
+        return TranscoderSet({layer: partial(found.get, layer) for layer in found})
+
+    def at(self, layer: int) -> Transcoder:
+        """The transcoder that reads this layer."""
+        if layer not in self._loaders:
+            raise ValueError(f"There is no transcoder for layer {layer!r}, only {self.layers}.")
+        return self._loaders[layer]()
+
+    @property
+    def template_date(self) -> str | None:
+        """What chat templates took for today when the first transcoder was trained."""
+        return self[0].cfg.metadata.template_date if self else None
+
+    def formula(self, layer: int, hooks: bool = True) -> Formula:
+        return formula_of(self.at(layer), hooks)
+
+    def writes_to(self, layer: int) -> list[int]:
+        return [layer]
+
+    def sources_of(self, layer: int) -> list[int]:
+        """The layers whose features write to this one, in rising order."""
+        return [source for source in self.layers if layer in self.writes_to(source)]
+
+    def encode(self, layer: int, x: Tensor) -> Code:
+        """The sparse code of a layer's input x (tokens, d_in)."""
+        return self.formula(layer).encode(x)
+
+    def decode(self, layer: int, codes: Mapping[int, Code], x: Tensor) -> Tensor:
+        """A layer's output (tokens, d_out), from the codes of all layers that write to it."""
+        return self.formula(layer).decode(codes[layer], x)
+
+    def decoder_rows(self, layer: int, features: Tensor | slice, into: int) -> Tensor:
+        """(features, d_out): what these features write to layer `into` for an activation of one."""
+        return self.formula(layer).decoder_rows(features)
+
+    def by_layer(self, values: Any, is_by_layer: bool) -> dict[int, Any]:
+        """Something that the user gives for each layer, or else just once for a set of one."""
+        if is_by_layer:
+            return {operator.index(layer): values[layer] for layer in sorted(values)}
+        if len(self) != 1:
+            raise ValueError(
+                f"With transcoders for layers {self.layers}, give each feature's layer too, "
+                "as in {LAYER: features}."
+            )
+        return {self.layers[0]: values}
+
+    def features(self, features: FeatureNumbers) -> dict[int, Tensor]:
+        """Feature numbers by layer, checked, on their transcoder's device."""
+        named = self.by_layer(features, isinstance(features, Mapping))
+        return {layer: _checked(self.at(layer), numbers) for layer, numbers in named.items()}
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return TranscoderSet({layer: self._loaders[layer] for layer in self.layers[index]})
+        if not -len(self) <= index < len(self):
+            raise IndexError(
+                f"The set has {len(self)} transcoders. For a layer's, use `.at({index})`."
+            )
+        return self.at(self.layers[index])
+
+    def __repr__(self) -> str:
+        return f"TranscoderSet(layers={self.layers})"
+
+
+def _checked(transcoder: Transcoder, features: Any) -> Tensor:
+    if hasattr(features, "tolist"):
+        if (array := torch.as_tensor(features)).dtype == torch.bool:
+            raise ValueError("Give feature numbers, not a mask.")
+        features = array.tolist()
+    numbers = [
+        operator.index(f) for f in (features if isinstance(features, Iterable) else [features])
+    ]
+    if outside := [number for number in numbers if not 0 <= number < transcoder.cfg.d_sae]:
+        raise ValueError(f"The features are 0 to {transcoder.cfg.d_sae - 1}, not {outside[0]}.")
+    if len(set(numbers)) < len(numbers):
+        raise ValueError(f"A feature is named twice in {numbers}.")
+    return torch.tensor(numbers, dtype=torch.long, device=transcoder.device)
