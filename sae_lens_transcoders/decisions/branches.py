@@ -6,7 +6,6 @@ batch, which branches off the unedited row at the first layer that it touches. N
 recurrent layers see what they would see alone.
 """
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -72,22 +71,17 @@ class BranchRunner:
         A long tail runs as part of the whole prompt. Without `in_parts`, no work is shared at all.
         """
         n_run = tail if in_parts and tail <= prefix.MAX_EXTENSION else len(prompt)
-        state = self._state_after(prompt[:-n_run])
+        head = prompt[:-n_run]
+        n_shared = len(self._shared) if head[: len(self._shared)] == self._shared else 0
         order = sorted(range(len(variants)), key=lambda i: variants[i].first_layer)
-        size = max(1, ROW_TOKEN_BUDGET // max(len(prompt), 32 * n_run))
-        edited = []
-        for start in range(0, max(1, len(order)), size):
-            some = [variants[i] for i in order[start : start + size]]
-            trace, logits = self._run_rows(state, prompt[-n_run:], some, tail, in_parts)
-            edited.append(logits)
+        size, edited = max(1, ROW_TOKEN_BUDGET // max(len(prompt), 32 * n_run)), []
+        with prefix.borrowed(self._shared_state if n_shared else None) as state:
+            state = prefix.extended(self._model, state, head[n_shared:])
+            for start in range(0, max(1, len(order)), size):
+                some = [variants[i] for i in order[start : start + size]]
+                trace, logits = self._run_rows(state, prompt[-n_run:], some, tail, in_parts)
+                edited.append(logits)
         return trace, torch.cat(edited)[torch.tensor(order, dtype=torch.long).argsort()]
-
-    def _state_after(self, head: list[int]) -> Any:
-        if head[: len(self._shared)] != self._shared:
-            return prefix.extended(self._model, None, head)
-        return prefix.extended(
-            self._model, copy.deepcopy(self._shared_state), head[len(self._shared) :]
-        )
 
     @cached_property
     def _shared_state(self) -> Any:

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import DynamicCache
 
 from sae_lens_transcoders.data.pairs import Pair
 from sae_lens_transcoders.decisions.contrast import Contrast
 from sae_lens_transcoders.decisions.vector import Vector, add_vector
+from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.models.adapter import ModelAdapter
 from sae_lens_transcoders.replacement.model import hooked
 
@@ -28,31 +27,28 @@ class Generation:
     """With the vector added to a corrupt prompt's last token, or taken from a clean one's."""
 
 
+@torch.no_grad()
 def generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generation]:
-    model, tokenizer, found = contrast.adapter, contrast.tokenizer, []
+    model, decode, found = contrast.adapter, contrast.tokenizer.decode, []
     for side, prompt, sign in (("corrupt", pair.corrupt, 1.0), ("clean", pair.clean, -1.0)):
-        hooks = add_vector(contrast.model, vector, torch.tensor([0, sign]))
-        n_new = min(N_NEW_TOKENS, model.max_positions - len(prompt) + 1)
-        with model.measuring(), hooked(contrast.model, hooks):
-            rows = _greedy_continuation(model, torch.tensor([prompt] * 2), n_new).tolist()
-        before, after = (tokenizer.decode(_up_to(row, tokenizer.eos_token_id)) for row in rows)
-        text = tokenizer.decode(prompt[pair.shared_start :])
-        found.append(Generation(pair.id, side, text, before, after))
+        with model.measuring():
+            head = prompt[:-1] if prefix.can_run_in_parts(model) else []
+            state = prefix.extended(model, None, head)
+            before = _greedy_continuation(model, state, prompt)
+            with hooked(contrast.model, add_vector(contrast.model, vector, sign, len(prompt) - 1)):
+                after = _greedy_continuation(model, state, prompt)
+        texts = map(decode, (prompt[pair.shared_start :], before, after))
+        found.append(Generation(pair.id, side, *texts))
     return found
 
 
-@torch.no_grad()
-def _greedy_continuation(model: ModelAdapter, prompts: Tensor, n_tokens: int) -> Tensor:
-    """(batch, n_tokens), whatever sampling the model's own generation config asks for."""
+def _greedy_continuation(model: ModelAdapter, state: Any, prompt: list[int]) -> list[int]:
+    """`state` is the cache of all but the last token. Without one, each step runs all tokens."""
     plain: Any = model.hugging_face
-    new, cache = [prompts], DynamicCache(config=plain.config)
-    for _ in range(n_tokens):
-        hidden = model.hidden(
-            partial(plain, new[-1].to(model.device), past_key_values=cache, use_cache=True)
-        )
-        new.append(model.readout(hidden[:, -1:]).argmax(-1).cpu())
-    return torch.cat(new[1:], dim=1)
-
-
-def _up_to(tokens: list[int], end: int | None) -> list[int]:
-    return tokens[: tokens.index(end) + 1] if end in tokens else tokens
+    tokens, limit = list(prompt), min(len(prompt) + N_NEW_TOKENS, model.max_positions + 1)
+    with prefix.borrowed(state) as cache:
+        while len(tokens) < limit and model.tokenizer.eos_token_id not in tokens[len(prompt) :]:
+            ids = torch.tensor([tokens if cache is None else tokens[-1:]], device=model.device)
+            forward = partial(plain, ids, past_key_values=cache, use_cache=cache is not None)
+            tokens.append(int(model.readout(model.hidden(forward)[:, -1:]).argmax()))
+    return tokens[len(prompt) :]

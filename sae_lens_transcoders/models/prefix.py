@@ -7,15 +7,15 @@ computed again. That is why a resumed run needs none of it.
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
 from sae_lens_transcoders.models.adapter import ModelAdapter
 from sae_lens_transcoders.models.points import Point, StopForward, stop
@@ -48,6 +48,22 @@ def extended(
         with last_block.attach(stop), suppress(StopForward):
             plain(ids, past_key_values=state, use_cache=True)
     return state
+
+
+@contextmanager
+def borrowed(state: Any) -> Iterator[Any]:
+    """A state to extend for a while. Keys and values are not copied, but cut back afterwards."""
+    if state is None:
+        yield None
+        return
+    own, length = copy.copy(state), state.get_seq_length()
+    shared: list[Any] = [layer for layer in state.layers if type(layer) is DynamicLayer]
+    own.layers = [layer if layer in shared else copy.deepcopy(layer) for layer in state.layers]
+    try:
+        yield own
+    finally:
+        for layer in shared:
+            layer.keys, layer.values = layer.keys[..., :length, :], layer.values[..., :length, :]
 
 
 def logits_after(model: ModelAdapter, state: Any, tokens: Tensor) -> Tensor:
