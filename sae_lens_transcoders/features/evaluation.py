@@ -26,7 +26,7 @@ DENSE_RATE = 0.1
 """A feature that fires on a larger share of the tokens is dense."""
 MIN_TOKENS_FOR_DEAD, MIN_MEAN_FIRINGS = 10_000, 100
 """On less text than this, many rare features are silent without being dead."""
-LOGITS_AT_ONCE = 2**25
+TOKENS_PER_READOUT = 128
 
 
 @dataclass(frozen=True)
@@ -162,8 +162,8 @@ class _Tally:
         # BOS and padding are not targets either.
         places = (counted[:, :-1] & batch.counted[:, 1:]).nonzero()
         self._n_predictions += len(places)
-        sums, n_logits = self._loss_sums, model.readout(clean[:1, :1]).numel()
-        for part in places.split(max(1, LOGITS_AT_ONCE // n_logits)):
+        sums = self._loss_sums
+        for part in places.split(TOKENS_PER_READOUT) if len(places) else ():
             rows, positions = part.T
             p = model.readout(clean[None, rows, positions])[0].float().log_softmax(-1)
             targets = batch.tokens[rows, positions + 1].to(p.device)

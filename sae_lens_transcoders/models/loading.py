@@ -77,6 +77,7 @@ def load_model(
         loaded = sae_lens.SAETransformerBridge.boot_transformers(
             name, hf_model=model, tokenizer=tokenizer, device=device, dtype=None
         )
+    loaded.eval()
     if loaded is not model and device is None:  # it would take an offloaded embedding's, meta
         loaded.cfg.device = str(device_of(model))
     if compute_in_float32 and model.dtype.itemsize == 2:

@@ -34,7 +34,7 @@ class _Layer:
     heard: dict[Point, Tensor] = field(default_factory=dict)
     states: dict[nn.Module, LayerState] = field(default_factory=dict)
     """By transcoder."""
-    written: Tensor | None = None
+    written: list[Tensor] = field(default_factory=list)
     """What edits of features have added to its y so far."""
 
 
@@ -62,15 +62,14 @@ class ForwardPass:
 
     def write(self, state: LayerState, layer: int, y: Tensor) -> Tensor:
         """A layer's y, plus what the state's edits have yet to write to it."""
-        if (added := state.unwritten(layer)) is None:
-            return y
-        added = added.view(y.shape).to(y.device)
-        self._layers[layer].written = added + self.written(layer)
-        return (y + added).to(y.dtype)
+        for added in state.unwritten(layer):
+            self._layers[layer].written.append(added := added.to(y.device))
+            y = (y + added).to(y.dtype)
+        return y
 
     def written(self, layer: int) -> Tensor:
         """What edits of features have added to a layer's y so far."""
-        return torch.zeros(()) if (added := self._layers[layer].written) is None else added
+        return sum(self._layers[layer].written, torch.zeros(()))
 
     def begin(self, site: Site, hidden: Tensor) -> None:
         """Listening starts only now, so that it comes after all hooks that may change x."""

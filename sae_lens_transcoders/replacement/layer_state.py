@@ -24,7 +24,7 @@ class FeatureEdit:
 
 
 class Change(NamedTuple):
-    """What an edit did: it added `delta` (tokens, features) at these tokens, counted row by row."""
+    """What an edit did: it added `delta` (1 or tokens, features) at these tokens, counted row by row."""
 
     edit: FeatureEdit
     tokens: Tensor
@@ -95,19 +95,17 @@ class LayerState:
         if edit.factor is not None:
             old = self.activations(mask, edit.features, hooks=self.is_spliced)
             delta = delta + (edit.factor.to(weights) - 1) * old
-        self.changes.append(Change(edit, tokens, delta.expand(len(tokens), len(edit.features))))
+        self.changes.append(Change(edit, tokens, delta))
 
-    def unwritten(self, layer: int) -> Tensor | None:
-        """(tokens, d_model): what the edits since the last call write to a layer's output."""
+    def unwritten(self, layer: int) -> Iterator[Tensor]:
+        """What each edit since the last call writes to a layer's output, in the shape of x."""
         changes, self._n_written[layer] = self.changes[self._n_written[layer] :], len(self.changes)
-        added = None
         for edit, tokens, delta in changes:
             each = delta @ self.transcoders.decoder_rows(self.layer, edit.features, layer)
-            added = (
-                each.new_zeros(self.x.shape[:2].numel(), each.shape[1]) if added is None else added
-            )
-            added.index_add_(0, tokens, each)
-        return added
+            each, n_tokens = each.expand(len(tokens), -1), self.x.shape[:2].numel()
+            if len(tokens) < n_tokens:
+                each = each.new_zeros(n_tokens, each.shape[1]).index_copy_(0, tokens, each)
+            yield each.view(self.x.shape)
 
     def _tokens(self, mask: Tensor) -> Tensor:
         return mask.flatten().nonzero()[:, 0].to(self.transcoders.at(self.layer).device)

@@ -38,7 +38,7 @@ class Shapes(TorchDispatchMode):
 def test_evaluate_holds_the_logits_of_a_few_tokens(llama, monkeypatch):
     transcoder = release_transcoder()[0]
     whole = slt.evaluate(llama, transcoder, TOKENS, context_size=N)
-    monkeypatch.setattr(evaluation, "LOGITS_AT_ONCE", 50 * 264)
+    monkeypatch.setattr(evaluation, "TOKENS_PER_READOUT", 50)
     with Shapes() as shapes:
         chunked = slt.evaluate(llama, transcoder, TOKENS, context_size=N)
     assert shapes.most_logits() == 50
