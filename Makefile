@@ -35,11 +35,11 @@ lint: .venv/installed
 	.venv/bin/lint-imports --no-cache
 
 # The second environment has TransformerLens 3, the last with HookedTransformer.
-.venv/installed: LENS = transformer-lens>=4
-.venv-tl3/installed: LENS = transformer-lens<4
+.venv/installed: LENS = 'transformer-lens>=4'
+.venv-tl3/installed: LENS = 'transformer-lens<4' 'transformers<5.24'
 
 %/installed: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet '$(TORCH)'
-	$*/bin/pip install --quiet --editable '.[dev]' '$(LENS)'
+	$*/bin/pip install --quiet --editable '.[dev]' $(LENS)
 	touch $@

@@ -24,7 +24,7 @@ class FeatureEdit:
 
 
 class Change(NamedTuple):
-    """What an edit did: it added `delta` (1 or tokens, features) at these tokens, counted row by row."""
+    """An edit added `delta` (1 or tokens, features) at these tokens, counted row by row."""
 
     edit: FeatureEdit
     tokens: Tensor
