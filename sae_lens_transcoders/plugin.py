@@ -35,7 +35,7 @@ from sae_lens_transcoders.formats.catalog import (
 )
 from sae_lens_transcoders.formats.metadata import is_ours
 from sae_lens_transcoders.models.hook_names import bridge_hooks, names_raw_output
-from sae_lens_transcoders.models.points import Point
+from sae_lens_transcoders.models.points import Point, users_hooks
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.replacement.sites import Site
 from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
@@ -176,8 +176,7 @@ def _wrap_add_sae(model_class: Any) -> None:
             return add_sae(model, sae, *args, **kwargs)
         replacement, metadata = ReplacementModel(model, sae), sae.cfg.metadata
         site = replacement.site(*replacement.transcoders.layers)
-        if site.addend is not None:
-            raise ValueError("No one hook holds this block's experts' summed output. Use `splice`.")
+        _require_replaceable(site)
         with _hook_names_for(replacement, metadata, site):
             add_sae(model, sae, *args, **kwargs)
         return _feed(model._acts_to_saes[metadata.hook_name], replacement, site)
@@ -185,14 +184,24 @@ def _wrap_add_sae(model_class: Any) -> None:
     model_class.add_sae = add_sae_or_transcoder
 
 
+def _require_replaceable(site: Site) -> None:
+    """SAELens puts its wrapper in the place of the hook point at the MLP's output."""
+    if site.addend is not None or ".out." in str(site.write.name):
+        raise ValueError(
+            "In this model, the MLP's hook does not hold its output alone. Use `splice`."
+        )
+    if site.write.name and any(users_hooks(site.write.module)):
+        raise ValueError(f"Attaching it would drop the hooks at {site.write.name}. Use `splice`.")
+
+
 @contextmanager
 def _hook_names_for(replacement: ReplacementModel, metadata: Any, site: Site) -> Iterator[None]:
     """Make the metadata's names mean the site, where this model spells it another way."""
-    model, y_name = replacement.model.model, metadata.hook_name_out
-    if replacement.model.hugging_face is None:
+    model, y_name = replacement.adapter.model, metadata.hook_name_out
+    if replacement.adapter.hugging_face is None:
         metadata.hook_name_out = site.write.name
     elif names_raw_output(y_name, site.layer):
-        own = bridge_hooks(site.layer, replacement.model.family)
+        own = bridge_hooks(site.layer, replacement.adapter.family)
         names = zip((metadata.hook_name, y_name), own, strict=True)
         model.hook_aliases = model.hook_aliases | {a: b for a, b in names if a != b}
     try:
@@ -203,17 +212,17 @@ def _hook_names_for(replacement: ReplacementModel, metadata: Any, site: Site) ->
 
 def _feed(wrapper: Any, replacement: ReplacementModel, site: Site) -> None:
     """Give SAELens's wrapper the x of our pass, and its output the model's dtype and device."""
-    passes, sae = replacement.passes, wrapper.sae
+    tracker, sae = replacement.tracker, wrapper.sae
 
     def before(y: Tensor) -> Tensor:
-        wrapper.capture_input(passes.current.x(site).view_as(y).to(sae.device))
+        wrapper.capture_input(tracker.current.x(site).view_as(y).to(sae.device))
         wrapper.like_y = y.new_empty(0)
         return y.to(sae.device)
 
     # In the place of SAELens's capture of x, so that `reset_saes` removes it.
     capture = wrapper.input_capture_handle
     capture.hook.remove()
-    capture.hook = site.start.attach(lambda h: passes.current.begin(site, h), all_threads=True)
-    passes.watch(replacement.model)
+    capture.hook = site.start.attach(lambda h: tracker.current.begin(site, h), all_threads=True)
+    tracker.watch(replacement.adapter)
     Point(wrapper, "input").attach(before, all_threads=True)
     Point(wrapper).attach(lambda output: output.to(wrapper.like_y), all_threads=True)

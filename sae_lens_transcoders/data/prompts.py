@@ -18,46 +18,78 @@ Prompts = Tensor | str | Mapping[str, Any] | Sequence[Any]
 
 
 def tokenize(
-    prompts: Prompts, model: ModelAdapter, template_date: str | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """Token ids (batch, position), and their attention mask unless they were given as an array.
+    prompts: Prompts, model: ModelAdapter, template_date: str | None, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Token ids and their attention mask, both (batch, position). Token ids may bring a `mask`.
 
     Plain text is tokenised as the model's own call would do it. A conversation goes through the
     chat template, and nothing is added to text that the template has already rendered.
     """
-    if hasattr(prompts, "ndim"):
-        ids, mask = torch.atleast_2d(torch.as_tensor(prompts)), None
-    else:
-        rows = [_ids(one, model, template_date) for one in _each(prompts)]
-        ids = pad_sequence(rows, batch_first=True)
+    if isinstance(prompts, Mapping) and hasattr(prompts.get("input_ids"), "ndim"):
+        prompts, mask = prompts["input_ids"], prompts.get("attention_mask", mask)
+    each = _each(prompts)
+    rows = [_ids(one, model, template_date) for one in each]
+    ids = pad_sequence(rows, batch_first=True)
+    if not all(map(_is_ids, each)) and mask is not None:
+        raise ValueError("`attention_mask` goes with token ids, not with text.")
+    if mask is None:
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    if ids.ndim != 2 or ids.is_floating_point() or not ids.numel():
+        if any(map(_is_ids, each)):
+            _refuse_left_padding(ids, *model.special_ids)
+            mask = mask * unpadded(ids, *model.special_ids)
+    if (mask := torch.atleast_2d(torch.as_tensor(mask))).shape != ids.shape:
+        raise ValueError(f"The mask is {tuple(mask.shape)}, and the tokens {tuple(ids.shape)}.")
+    return ids, mask
+
+
+def tokenize_one(prompt: Prompts, model: ModelAdapter, template_date: str | None) -> Tensor:
+    """(1, position), without padding."""
+    ids, mask = tokenize(prompt, model, template_date)
+    if len(ids) != 1:
+        raise ValueError(f"Give one prompt, not {len(ids)}.")
+    return ids[mask.bool().cpu()][None]
+
+
+def unpadded(tokens: Tensor, pad: int | None, bos: int | None, eos: int | None) -> Tensor:
+    """(batch, position): the real tokens, as far as the ids alone can tell."""
+    is_pad = tokens.cpu() == (-1 if pad is None else pad)
+    trailing = is_pad.flip(1).cummin(1).values.flip(1)
+    trailing[:, 0] = False
+    if pad == eos and trailing.sum(1).min() == 1:  # every row ends in it, so the first one is real
+        trailing &= trailing.cumsum(1) > 1
+    return ~trailing if pad in (bos, eos) else ~(trailing | is_pad.cummin(1).values)
+
+
+def _refuse_left_padding(tokens: Tensor, pad: int | None, bos: int | None, eos: int | None) -> None:
+    """It cannot be inferred in general, since the pad token is often BOS too."""
+    n_leading = (tokens == (-1 if pad is None else pad)).cummin(1).values.sum(1)
+    if n_leading.any() and not (pad in (bos, eos) and (n_leading == 1).all()):
         raise ValueError(
-            f"Token ids are integers (batch, position), not {ids.dtype} {tuple(ids.shape)}."
+            "A row starts with padding. Pass `attention_mask`, or take the padding off."
         )
-    is_given_as_ids = mask is not None and bool(mask.all()) and _is_ids(_each(prompts)[0])
-    return ids, None if is_given_as_ids else mask
 
 
 def _each(prompts: Any) -> Sequence[Any]:
     is_turns = is_list_of_turns(prompts) and not any("messages" in one for one in prompts)
     is_one = isinstance(prompts, str | Mapping) or is_turns or _is_ids(prompts)
-    return [prompts] if is_one else prompts
+    return [prompts] if is_one else list(prompts)
 
 
 def _is_ids(prompt: Any) -> bool:
-    is_list = isinstance(prompt, list | tuple) and all(isinstance(one, int) for one in prompt)
-    return is_list or isinstance(prompt, Tensor)
+    """Whether it is one row of token ids."""
+    if hasattr(prompt, "ndim"):
+        return prompt.shape[:-1] in ((), (1,))
+    is_number = (isinstance(one, int) or getattr(one, "ndim", 1) == 0 for one in prompt)
+    return isinstance(prompt, list | tuple) and all(is_number)
 
 
 def _ids(prompt: Any, model: ModelAdapter, template_date: str | None) -> Tensor:
     if isinstance(prompt, str) and not is_rendered(prompt):
         prompt = model.tokenize(prompt)
     elif not _is_ids(prompt):
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        row = Row.of("The prompt", {"messages": fields} if isinstance(fields, list) else fields)
+        row = Row.of("The prompt", {"prompt": prompt} if isinstance(prompt, str) else prompt)
         with naming(row):
             prompt = read_document(row, pair_template(model.tokenizer, template_date)).tokens
-    if not len(prompt):
-        raise ValueError("A prompt is empty.")
-    return torch.as_tensor(prompt)
+    if not (ids := torch.as_tensor(prompt).flatten().cpu()).numel() or ids.is_floating_point():
+        raise ValueError("A prompt is empty, or its token ids are not integers.")
+    return ids.long()

@@ -50,6 +50,7 @@ def split_write(
     x and y are (tokens, d_model), and `direction` is (d_model,), in the residual stream.
     `residual_scale` is what the model multiplies y by as it adds it there. A set needs `layer`.
     """
+    x, y = x.flatten(0, -2), y.flatten(0, -2)
     formula = formula_of(_only(transcoder, layer), hooks=False)
     readout = residual_scale * direction.float().cpu()
 

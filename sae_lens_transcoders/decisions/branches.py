@@ -55,8 +55,10 @@ class Trace(NamedTuple):
 
 class BranchRunner:
     def __init__(self, replacement: ReplacementModel, prompts: Sequence[list[int]]) -> None:
-        self._replacement, self._model = replacement, replacement.model
-        self.sites = [mlp_site(self._model, n, written=True) for n in range(self._model.n_layers)]
+        self._replacement, self._model = replacement, replacement.adapter
+        self.sites = [
+            mlp_site(self._model, n, after_norm=True) for n in range(self._model.n_layers)
+        ]
         """Their y is what joins the residual stream, and their x what any transcoder reads."""
         for layer in replacement.transcoders.layers:
             self.sites[layer] = linear_site(replacement, layer)
@@ -103,15 +105,19 @@ class BranchRunner:
                     hidden[row, -tail:] = variant.residual[layer](hidden[row, -tail:])
             return hidden
 
-        def edit(site: Site, run: ForwardPass, y: Tensor) -> Tensor:
-            seen["x"].append(run.x(site)[0, ends])
+        def edit(site: Site, forward_pass: ForwardPass, y: Tensor) -> Tensor:
+            seen["x"].append(forward_pass.x(site)[0, ends])
             seen["y"].append(y[0, ends])
             for row, variant in enumerate(variants, 1):
                 if site.layer in variant.features:
                     mask = torch.zeros(y.shape[:2], dtype=torch.bool)
                     mask[row, -1] = True
-                    replacement.state(run, site.layer).edit(variant.features[site.layer], mask)
-            return replacement.write(run, site.layer, y)
+                    replacement.state(forward_pass, site.layer).edit(
+                        variant.features[site.layer], mask
+                    )
+            if site.layer not in replacement.transcoders.layers:
+                return y
+            return forward_pass.write(replacement.state(forward_pass, site.layer), site.layer, y)
 
         with ExitStack() as stack:
             for layer, block in enumerate(self._model.block_modules):
@@ -127,10 +133,11 @@ class BranchRunner:
 
 def linear_site(replacement: ReplacementModel, layer: int) -> Site:
     """The transcoder's site, if its output reaches the residual stream as other MLPs' y does."""
+    replacement.transcoders.require_per_layer()
     site = replacement.writing_site(layer)
-    if site.write != site.block.written or site.gain != 1:
+    if site.write != site.block.normed_y or site.gain != 1:
         raise ValueError(
-            f"In this model, features are attributed at {site.block.written.name}, and this "
-            f"transcoder writes at {replacement.transcoders.at(layer).cfg.metadata.hook_name_out}."
+            "The model norms or scales this transcoder's output before adding it, so its features "
+            "have no fixed write along a vector. Explain without it, or use `trace_circuit`."
         )
     return site

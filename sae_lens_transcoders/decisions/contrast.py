@@ -88,7 +88,7 @@ class Contrast:
         transcoders: Transcoders = (),
     ) -> None:
         self.replacement = ReplacementModel(model, transcoders)
-        self.model, self.adapter, self._progress = model, self.replacement.model, progress
+        self.model, self.adapter, self._progress = model, self.replacement.adapter, progress
         if self.adapter.hugging_face is None:
             raise ValueError(
                 "A contrast runs on a TransformerBridge or a Hugging Face model. "
@@ -143,7 +143,7 @@ class Contrast:
         tail: Literal["last", "verb"] = "last",
     ) -> Observation:
         cleans, corrupts = [], []
-        with self.adapter.measuring():
+        with self.adapter.exclusive_eval():
             run = partial(self._one, can_run_in_parts(self.adapter))
             for pair in tqdm(pairs, desc=title, unit="pair", disable=not self._progress):
                 shortest = min(len(pair.clean), len(pair.corrupt))

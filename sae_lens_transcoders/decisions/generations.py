@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from sae_lens_transcoders.data.pairs import Pair
 from sae_lens_transcoders.decisions.contrast import Contrast
@@ -31,7 +32,7 @@ class Generation:
 def generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generation]:
     model, decode, found = contrast.adapter, contrast.tokenizer.decode, []
     for side, prompt, sign in (("corrupt", pair.corrupt, 1.0), ("clean", pair.clean, -1.0)):
-        with model.measuring():
+        with model.exclusive_eval():
             head = prompt[:-1] if prefix.can_run_in_parts(model) else []
             state = prefix.extended(model, None, head)
             before = _greedy_continuation(model, state, prompt)
@@ -45,10 +46,14 @@ def generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generati
 def _greedy_continuation(model: ModelAdapter, state: Any, prompt: list[int]) -> list[int]:
     """`state` is the cache of all but the last token. Without one, each step runs all tokens."""
     plain: Any = model.hugging_face
+
+    def step(ids: Tensor, cache: Any) -> Tensor:
+        return plain(ids, past_key_values=cache, use_cache=cache is not None).logits
+
     tokens, limit = list(prompt), min(len(prompt) + N_NEW_TOKENS, model.max_positions + 1)
     with prefix.borrowed(state) as cache:
         while len(tokens) < limit and model.tokenizer.eos_token_id not in tokens[len(prompt) :]:
             ids = torch.tensor([tokens if cache is None else tokens[-1:]], device=model.device)
-            forward = partial(plain, ids, past_key_values=cache, use_cache=cache is not None)
+            forward = partial(step, ids, cache)
             tokens.append(int(model.readout(model.hidden(forward)[:, -1:]).argmax()))
     return tokens[len(prompt) :]

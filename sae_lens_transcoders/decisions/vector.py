@@ -86,8 +86,8 @@ def add_vector(
     `scale` may be a tensor (batch,), and `positions` is as for `steer`.
     """
     replacement = ReplacementModel(model)
-    vector.require_own_model(replacement.model)
-    rule = PositionRule(replacement.model, positions)
+    vector.require_own_model(replacement.adapter)
+    rule = PositionRule(replacement.adapter, positions)
     push = torch.as_tensor(scale).cpu().reshape(-1, 1, 1) * vector.values.cpu()
 
     def add(residual: Tensor) -> Tensor:
@@ -96,7 +96,7 @@ def add_vector(
                 f"There are {len(push)} scales, but the batch has {len(residual)} rows."
             )
         pushed = (residual + push.to(residual.device)).to(residual.dtype)
-        mask = rule.mask(replacement.passes.current.inputs, residual.shape)
+        mask = rule.mask(replacement.tracker.current.inputs, residual.shape)
         return pushed.where(mask[..., None].to(residual.device), residual)
 
-    return replacement.named([(replacement.model.block(vector.layer).input, add)])
+    return replacement.named([(replacement.adapter.block(vector.layer).input, add)])

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,20 +98,26 @@ def evaluate(
         progress: Show a progress bar.
     """
     replacement = ReplacementModel(model, transcoder)
-    adapter, layers = replacement.model, replacement.transcoders.layers
+    adapter, layers = replacement.adapter, replacement.transcoders.layers
+    replacement.transcoders.require_some()
     tallies = {layer: _Tally(replacement, layer, outlier_factor) for layer in layers}
     first, last_layer = replacement.transcoders[0], None if losses else layers[-1]
-    with adapter.measuring():
+    stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def read(batch: TokenBatch, turn_starts: Tensor, reading: Reading) -> None:
+        stand_in = tallies[layer := reading.state.layer].add(reading, batch, turn_starts)
+        if losses:
+            stand_ins[layer] = stand_in
+
+    with adapter.exclusive_eval():
         corpus = Corpus(data, adapter, first, context_size, max_tokens, last_layer)
         for batch, forward in corpus.batches(batch_tokens, progress):
+            starts = _turn_starts(batch, corpus.layout.template)
             with lower_blocks_once(adapter, layers[0]):
-                with replacement.reading(layers, stop=not losses) as readings:
+                with replacement.reading(layers, partial(read, batch, starts), stop=not losses):
                     hidden = adapter.hidden(forward)
-                turn_starts = _turn_starts(batch, corpus.layout.template)
-                for tally in tallies.values():
-                    counted, prediction = tally.add(readings, batch, turn_starts)
-                    if losses:
-                        tally.add_losses(batch, forward, hidden, counted, prediction)
+                for layer in layers if losses else ():
+                    tallies[layer].add_losses(batch, forward, hidden, *stand_ins.pop(layer))
     name = public_name(corpus.source)
     results = {layer: tally.result(name, corpus.left_out) for layer, tally in tallies.items()}
     return results[layers[0]] if isinstance(transcoder, Transcoder) else results
@@ -128,14 +135,12 @@ class _Tally:
         self._n_predictions = self._n_outliers = 0
 
     def add(
-        self, readings: Mapping[int, Reading], batch: TokenBatch, turn_starts: Tensor
+        self, reading: Reading, batch: TokenBatch, turn_starts: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Gives the mask of the tokens that count, and the transcoder's output for them."""
-        reading = readings[self._site.layer]
         counted = reading.without_sinks(batch.counted, self._outlier_factor)
         self._n_outliers += int(batch.counted.sum() - counted.sum())
-        layers = self._replacement.transcoders.sources_of(self._site.layer)
-        sources, y = [readings[layer].state.at(counted) for layer in layers], reading.y[counted]
+        sources, y = [state.at(counted) for state in reading.sources], reading.y[counted]
         prediction = self._replacement.reconstruction(sources).to(y.device)
         self._firing_counts += sum(code.firing_counts().cpu() for _, code in sources[-1].chunks())
         self._reconstruction.add(y, prediction)
@@ -151,7 +156,7 @@ class _Tally:
         prediction: Tensor,
     ) -> None:
         """`clean` is the model's own last hidden state. Logits exist for a few tokens at a time."""
-        model = self._replacement.model
+        model = self._replacement.adapter
 
         def hidden_with(output: Tensor) -> Tensor:
             replace = self._site, lambda _, y: y.index_put((counted.to(y.device),), output.to(y))

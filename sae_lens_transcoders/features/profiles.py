@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,20 +75,22 @@ def profile_features(
         progress: Show a progress bar.
     """
     replacement = ReplacementModel(model, transcoders)
-    adapter, numbers = replacement.model, replacement.transcoders.features(features)
+    adapter, numbers = replacement.adapter, replacement.transcoders.features(features)
     if not (numbers and all(map(len, numbers.values()))) or n_contexts < 0:
         raise ValueError("Give at least one feature, and a number of contexts from 0 up.")
     tallies = {layer: _Tally(replacement, layer, own, n_contexts) for layer, own in numbers.items()}
     # A feature also fires on tokens that were kept out of its training.
     everywhere = {"seqpos_slice": None, "exclude_special_tokens": None}
     first, n_tokens = replacement.transcoders.at(min(numbers)), 0
-    with adapter.measuring():
+
+    def read(batch: TokenBatch, reading: Reading) -> None:
+        tallies[reading.state.layer].add(batch, reading)
+
+    with adapter.exclusive_eval():
         corpus = Corpus(data, adapter, first, context_size, max_tokens, max(numbers), **everywhere)
         for batch, forward in corpus.batches(2048, progress):
-            with replacement.reading(list(numbers)) as readings:
+            with replacement.reading(list(numbers), partial(read, batch)):
                 forward()
-            for layer, tally in tallies.items():
-                tally.add(batch, readings[layer])
             n_tokens += int(batch.counted.sum())
     if not n_tokens:
         raise ValueError(f"{corpus.source} has no tokens to read.")
@@ -101,7 +104,7 @@ class _Tally:
     def __init__(
         self, replacement: ReplacementModel, layer: int, features: Tensor, keep: int
     ) -> None:
-        self._model, self._site = replacement.model, replacement.site(layer)
+        self._model, self._site = replacement.adapter, replacement.site(layer)
         self._rows = replacement.transcoders.decoder_rows(layer, features, layer)
         self._features, self._keep = features, keep
         self._n_tokens, self._n_fired = 0, torch.zeros(len(self._features), dtype=torch.long)

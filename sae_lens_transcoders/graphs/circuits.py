@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sae_lens_transcoders.data.documents import token_texts
-from sae_lens_transcoders.data.prompts import Prompts, tokenize
+from sae_lens_transcoders.data.prompts import Prompts, tokenize_one
 from sae_lens_transcoders.graphs.lazy_logits import LazyLogits
 from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.ops.sparse import Pattern
@@ -62,19 +62,23 @@ class _Layer:
     def __init__(
         self,
         replacement: ReplacementModel,
-        run: ForwardPass,
+        forward_pass: ForwardPass,
         layer: int,
         y: Tensor,
         positions: range,
     ) -> None:
         """The nodes are at `positions`, which are the last ones of the pass."""
-        self.layer, self.state, self.y = layer, replacement.state(run, layer), y
+        self.layer, self.state, self.y = layer, replacement.state(forward_pass, layer), y
         self._positions = positions
         mask = (torch.arange(y.shape[1]) >= y.shape[1] - len(positions))[None]
+        if self.state.is_hooked:  # its one code is kept, and edges need that code's gradient
+            next(self.state.chunks())
         with torch.no_grad():
             output = replacement.reconstruction([self.state.at(mask)]).float()
             self._error = (
-                y[mask].to(output) - output - run.written(layer).expand_as(y)[mask].to(output)
+                y[mask].to(output)
+                - output
+                - forward_pass.edit_total(layer).expand_as(y)[mask].to(output)
             )
             code = self.state.sparse_code(mask)
             self._rows, self._features = code.indices()
@@ -132,17 +136,18 @@ def trace_circuit(
             can then run without gradients, which saves memory on a long prompt.
     """
     replacement = ReplacementModel(model, transcoders)
-    adapter = replacement.model
-    tokens = tokenize(tokens, adapter, replacement.transcoders.template_date)[0]
+    adapter = replacement.adapter
+    tokens = tokenize_one(tokens, adapter, replacement.transcoders.template_date)
+    replacement.transcoders.require_per_layer()
     if not replacement.transcoders or torch.is_inference_mode_enabled():
         raise ValueError(
             "A circuit needs at least one transcoder, and gradients: no inference_mode."
         )
-    if len(tokens) != 1 or not 0 <= first_position < tokens.shape[1]:
+    if not 0 <= first_position < tokens.shape[1]:
         raise ValueError(
             f"Give one prompt of over {first_position} tokens, not {tuple(tokens.shape)}."
         )
-    with torch.enable_grad(), adapter.measuring(), _frozen(adapter.model):
+    with torch.enable_grad(), adapter.exclusive_eval(), _frozen(adapter.model):
         layers, logits = _forward(replacement, tokens, first_position, last_logits_only)
         if (value := metric(logits)).numel() != 1 or not value.requires_grad:
             raise ValueError("The metric must be one number, computed from the logits with torch.")
@@ -172,7 +177,7 @@ def trace_circuit(
 def _forward(
     replacement: ReplacementModel, tokens: Tensor, first: int, last_only: bool
 ) -> tuple[list[_Layer], Tensor]:
-    model, positions, layers = replacement.model, range(first, tokens.shape[1]), []
+    model, positions, layers = replacement.adapter, range(first, tokens.shape[1]), []
     forward = partial(model.logits, tokens)
     if (
         last_only
@@ -182,10 +187,10 @@ def _forward(
         state = prefix.extended(model, None, tokens[0, :first].tolist())
         forward = partial(prefix.logits_after, model, state, tokens[:, first:])
 
-    def record(layer: int, run: ForwardPass, y: Tensor) -> Tensor:
+    def record(layer: int, forward_pass: ForwardPass, y: Tensor) -> Tensor:
         # The graph starts at the first layer with a transcoder, since the weights are frozen.
         y = y if y.requires_grad else y.detach().requires_grad_()
-        layers.append(_Layer(replacement, run, layer, y, positions))
+        layers.append(_Layer(replacement, forward_pass, layer, y, positions))
         return y.clone()  # which the model may change in place
 
     sites = map(replacement.writing_site, replacement.transcoders.layers)

@@ -18,7 +18,7 @@ from sae_lens_transcoders.models import layout
 from sae_lens_transcoders.models.points import (
     Hook,
     Point,
-    Side,
+    PointSide,
     capture,
     uncompiled,
     users_hooks,
@@ -37,24 +37,27 @@ class Block:
     module: nn.Module
     attention: nn.Module | None
     attention_norm: nn.Module | None
+    attention_output_norm: nn.Module | None
     mlp_norm: nn.Module | None
     output_norm: nn.Module | None
     """A norm between the MLP and the residual stream, as in Gemma 2 and OLMo 2."""
     mlps: list[nn.Module]
     """One, or the routed experts and then the shared one, whose outputs add up to y."""
+    is_parallel: bool
+    """Whether the MLP reads the block's input, and not the stream after attention."""
     run_mlp: Callable[[Tensor], Tensor]
     """From x to y, outside a pass."""
     input: Point
     """The residual stream as it enters the block."""
     first_input: Point
-    """The same, as its first part gets it: after all hooks at `input`."""
+    """The block's input as its first submodule receives it, after any hooks on `input`."""
     residual: Point
     """The residual stream from which x is made."""
     x: Point
     """The MLP's exact input, the norm's gain included."""
     y: Point
     """The (last) MLP's raw output."""
-    written: Point
+    normed_y: Point
     """y after any output norm. The model adds `residual_scale` times this to the stream."""
 
 
@@ -68,7 +71,7 @@ class CallInputs(NamedTuple):
     """Known in Hugging Face's `generate`, where one call may hold any part of the sequence."""
 
 
-OnStart = Callable[[CallInputs], None]
+OnStart = Callable[[CallInputs | None], None]
 
 
 class ModelAdapter(ABC):
@@ -91,7 +94,7 @@ class ModelAdapter(ABC):
     embedding: nn.Module
     block_modules: Sequence[nn.Module]
     unembedding: nn.Module
-    _trunk: nn.Module
+    trunk: nn.Module
     """The parent of the blocks and the final norm."""
 
     @abstractmethod
@@ -111,12 +114,12 @@ class ModelAdapter(ABC):
         """Have each forward pass announce its start, with its inputs, and its end."""
 
     @abstractmethod
-    def _point(self, layer: int, path: str, side: Side) -> Point:
+    def _point(self, layer: int, path: str, side: PointSide) -> Point:
         """The input or output of a block (with an empty path) or of one of its parts."""
 
     @property
     def hook_points(self) -> dict[str, Any]:
-        """TransformerLens's, by name. A model that has some can run hooks without our knowledge."""
+        """TransformerLens's hook points by name; empty for a Hugging Face model."""
         return {}
 
     def require_unprocessed(self, block: Block) -> None:
@@ -162,20 +165,27 @@ class ModelAdapter(ABC):
 
     @property
     def has_hooks(self) -> bool:
-        """Whether a user has hooks in place in the blocks."""
-        return any(True for block in self.block_modules for _ in users_hooks(block))
+        """Whether a user has hooks in place on any part of the model."""
+        return any(any(users_hooks(part)) for part in (*self.trunk.children(), self.unembedding))
 
     @property
     def final_norm(self) -> nn.Module:
         name = self._layout.final_norm
-        return self._trunk.get_submodule(name) if name else nn.Identity()
+        return self.trunk.get_submodule(name) if name else nn.Identity()
 
-    def hidden(self, forward: Callable[[], object]) -> Tensor:
-        """Run a pass up to the unembedding, and give its input (batch, position, d_model)."""
+    def hidden(self, forward: Callable[[], Tensor]) -> Tensor:
+        """Run a pass up to the unembedding, and give its input (batch, position, d_model).
+
+        A user's hook on the unembedding must see all positions. Then this gives the logits.
+        """
+        if any(users_hooks(self.unembedding)):
+            return forward()
         return capture(forward, [Point(self.unembedding, "input")])[0]
 
     def readout(self, hidden: Tensor) -> Tensor:
         """The logits (..., vocabulary) for any part of `hidden`."""
+        if any(users_hooks(self.unembedding)):
+            return hidden
         logits, scale = self.unembedding(hidden), self._layout.logit_scale
         return layout.soft_capped(logits if scale == 1 else scale * logits, self.soft_cap)
 
@@ -183,13 +193,14 @@ class ModelAdapter(ABC):
         require_layer(layer, self.n_layers, self.name)
         module, names = self.block_modules[layer], self._layout.blocks[layer]
         body, point = layout.block_body(module), partial(self._point, layer)
-        parts = names.attention, names.attention_norm, names.mlp_norm, names.output_norm
-        attention, attention_norm, mlp_norm, output_norm = (
-            body.get_submodule(name) if name else None for name in parts
-        )
+        parts = ("attention", "attention_norm", "attention_output_norm", "mlp_norm", "output_norm")
+        paths = {part: getattr(names, part) for part in parts}
         y = point(names.last_projection or names.mlps[-1], "output")
         return Block(
-            *(layer, module, attention, attention_norm, mlp_norm, output_norm),
+            layer,
+            module,
+            **{part: path and body.get_submodule(path) for part, path in paths.items()},
+            is_parallel=names.is_parallel,
             mlps=[body.get_submodule(name) for name in names.mlps],
             run_mlp=partial(names.run_mlp, body),
             input=point("", "input"),
@@ -197,7 +208,7 @@ class ModelAdapter(ABC):
             residual=point(names.mlp_norm or names.mlps[0], "input"),
             x=point(names.mlps[0], "input"),
             y=y,
-            written=point(names.output_norm, "output") if names.output_norm else y,
+            normed_y=point(names.output_norm, "output") if names.output_norm else y,
         )
 
     def remembered(self, name: str, make: Callable[[], T]) -> T:
@@ -208,7 +219,7 @@ class ModelAdapter(ABC):
         return attributes[key]
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
+    def exclusive_eval(self) -> Iterator[None]:
         """For our own passes: no dropout, no compiled code, and one thread at a time."""
         with _LOCKS.setdefault(self.root, threading.RLock()), uncompiled():
             if set(self.remembered("hooking_threads", list)) - {threading.get_ident()}:
@@ -231,7 +242,7 @@ class ModelAdapter(ABC):
     def hooked(self, hooks: Sequence[Hook]) -> Iterator[None]:
         """Keep a user's hooks in place. Like torch's, they act in every thread."""
         threads: list[int] = self.remembered("hooking_threads", list)
-        with self.measuring():
+        with self.exclusive_eval():
             threads.append(threading.get_ident())
         try:
             with uncompiled(), self._hooks(hooks):
@@ -240,15 +251,17 @@ class ModelAdapter(ABC):
             threads.pop()
 
     @cached_property
-    def _layout(self) -> layout.Layout:
+    def _layout(self) -> layout.ModelLayout:
         return self.remembered("layout", self._read_layout)
 
     @torch.no_grad()
-    def _read_layout(self) -> layout.Layout:
-        with self.measuring(), without_users_hooks(self.root):
-            trace = layout.Trace(self.logits, self._trunk, self.block_modules, self.unembedding)
+    def _read_layout(self) -> layout.ModelLayout:
+        with self.exclusive_eval(), without_users_hooks(self.root):
+            recording = layout.Recording(
+                self.logits, self.trunk, self.block_modules, self.unembedding
+            )
         try:
-            return layout.read(trace, self.residual_scale, self.soft_cap)
+            return layout.read(recording, self.residual_scale, self.soft_cap)
         except ValueError as error:
             raise ValueError(f"This {self.family} model is not supported: {error}.") from None
 

@@ -19,7 +19,7 @@ from transformers import AutoTokenizer, GenerationMixin, PreTrainedConfig, PreTr
 
 from sae_lens_transcoders.models.adapter import Block, CallInputs, ModelAdapter, OnStart
 from sae_lens_transcoders.models.layout import block_body
-from sae_lens_transcoders.models.points import Hook, Point, Side
+from sae_lens_transcoders.models.points import Hook, Point, PointSide
 
 _GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
 
@@ -71,7 +71,7 @@ class _HuggingFaceAdapter(ModelAdapter):
             config, "final_logit_softcapping", getattr(config, "logits_soft_cap", None)
         )
         self._path = self.remembered("blocks", partial(find_blocks, plain, plain.config))
-        self._trunk = plain.get_submodule(self._path.rpartition(".")[0])
+        self.trunk = plain.get_submodule(self._path.rpartition(".")[0])
         self.block_modules = list(plain.get_submodule(self._path).children())
         self.embedding = plain.get_input_embeddings()
         self.unembedding = plain.get_output_embeddings()
@@ -121,7 +121,7 @@ class _HuggingFaceAdapter(ModelAdapter):
             base.register_forward_hook(on_end, always_call=True),
         ]
 
-    def _point(self, layer: int, path: str, side: Side) -> Point:
+    def _point(self, layer: int, path: str, side: PointSide) -> Point:
         block = self.block_modules[layer]
         module = block_body(block).get_submodule(path) if path else block
         return Point(module, side, f"{self._path}.{layer}.{path}".rstrip(".") + f":{side}")
@@ -129,14 +129,18 @@ class _HuggingFaceAdapter(ModelAdapter):
 
 def _at_model(on_start: OnStart, _: Any, args: Any, kwargs: Any = None) -> None:
     kwargs = kwargs or {}
-    cache = kwargs.get("past_key_values")
+    cache = _cache_in(kwargs)
     n_cached = 0 if cache is None else int(cache.get_seq_length())
     tokens = args[0] if args else kwargs.get("input_ids")
-    on_start(CallInputs(tokens, kwargs.get("attention_mask"), n_cached, _prompt_length()))
+    on_start(CallInputs(tokens, kwargs.get("attention_mask"), n_cached, _prompt_length(cache)))
 
 
-def _prompt_length() -> int | None:
-    """Of the `generate` that is calling the model with a cache, if any.
+def _cache_in(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("cache", kwargs.get("past_key_values"))  # renamed in transformers 5.24
+
+
+def _prompt_length(cache: Any) -> int | None:
+    """Of the `generate` that owns this cache, if any.
 
     It may feed the prompt in chunks, or together with guessed tokens, and tells the model neither.
     So we look at its own variables.
@@ -144,7 +148,8 @@ def _prompt_length() -> int | None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not _GENERATE:
         frame = frame.f_back
-    if frame is None or not (variables := frame.f_locals)["generation_config"].use_cache:
+    variables = {} if frame is None else frame.f_locals
+    if cache is None or _cache_in(variables.get("model_kwargs", {})) is not cache:
         return None
     mask = variables["kwargs"].get("attention_mask")  # which also covers a cache that was given
     return (variables["inputs_tensor"] if mask is None else mask).shape[1]
@@ -169,7 +174,7 @@ class _LensAdapter(ModelAdapter):
     def _hooks(self, hooks: Sequence[Hook]) -> AbstractContextManager[Any]:
         return self.model.hooks(fwd_hooks=list(hooks))
 
-    def _point(self, layer: int, path: str, side: Side) -> Point:
+    def _point(self, layer: int, path: str, side: PointSide) -> Point:
         block = self.block_modules[layer]
         module = block_body(block).get_submodule(path) if path else block
         if (point := self._hook_point(block, module, side)) is None:
@@ -177,7 +182,7 @@ class _LensAdapter(ModelAdapter):
         # An SAE that is attached here has taken the hook point's place, and has no name.
         return Point(point, name=point.name if isinstance(point, HookPoint) else None)
 
-    def _hook_point(self, block: Any, module: object, side: Side) -> Any:
+    def _hook_point(self, block: Any, module: object, side: PointSide) -> Any:
         return getattr(module, "hook_in" if side == "input" else "hook_out", None)
 
     @torch.no_grad()
@@ -208,16 +213,13 @@ class _BridgeAdapter(_LensAdapter, _HuggingFaceAdapter):  # type: ignore[misc]
 
 class _HookedTransformerAdapter(_LensAdapter):
     def __init__(self, model: Any) -> None:
-        self.model = self._trunk = model
+        self.model = self.trunk = model
         self.hugging_face, cfg = None, model.cfg
         self.name, self.family = cfg.model_name, family_of_class(cfg.original_architecture)
         self.d_model, self.max_positions = cfg.d_model, cfg.n_ctx
         self.soft_cap = max(0, cfg.output_logits_soft_cap)
-        self.embedding, self.block_modules, self.unembedding = (
-            model.embed,
-            model.blocks,
-            model.unembed,
-        )
+        self.embedding, self.unembedding = model.embed, model.unembed
+        self.block_modules = model.blocks
 
     def require_unprocessed(self, block: Block) -> None:
         self._require_unchanged(block, str(self.model.cfg.normalization_type).endswith("Pre"))
@@ -228,10 +230,10 @@ class _HookedTransformerAdapter(_LensAdapter):
         return [
             self.embedding.register_forward_pre_hook(partial(_at_embedding, tokens)),
             self.block_modules[0].register_forward_pre_hook(at_block, with_kwargs=True),
-            self.block_modules[-1].register_forward_hook(on_end, always_call=True),
+            self.block_modules[-1].register_forward_hook(partial(_at_last_block, on_start)),
         ]
 
-    def _hook_point(self, block: Any, module: object, side: Side) -> Any:
+    def _hook_point(self, block: Any, module: object, side: PointSide) -> Any:
         if side == "input" and module is block:
             return getattr(block, "hook_resid_pre", None)
         if side == "output" and module is getattr(block, "ln2_post", block.mlp):
@@ -241,6 +243,10 @@ class _HookedTransformerAdapter(_LensAdapter):
 
 def _at_embedding(tokens: dict[int, Tensor], _: Any, args: Any) -> None:
     tokens[threading.get_ident()] = args[0]
+
+
+def _at_last_block(on_start: OnStart, *_: Any) -> None:
+    on_start(None)  # a call with `start_at_layer` skips the start, and must not inherit our inputs
 
 
 def _at_first_block(

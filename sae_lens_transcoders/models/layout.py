@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sae_lens_transcoders.models.points import Point, Side, StopForward, stop
+from sae_lens_transcoders.models.points import Point, PointSide, StopForward, stop
 
 MLP_NAMES = ("block_sparse_moe", "shared_mlp", "mlp", "feed_forward", "ffn", "mlp_block", "fc1")
 """Granite 4 with experts has the first two, and adds their outputs."""
@@ -39,7 +39,8 @@ class BlockLayout:
     attention_norm: str | None
     mlp_norm: str | None
     output_norm: str | None
-    """A norm between the MLP and the residual stream, as in Gemma 2 and OLMo 2."""
+    attention_output_norm: str | None
+    is_parallel: bool
     last_projection: str | None
     """Where the MLP's output is taken, if no module returns it alone."""
 
@@ -56,7 +57,7 @@ class BlockLayout:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelLayout:
     blocks: list[BlockLayout]
     final_norm: str | None
     logit_scale: float
@@ -73,7 +74,7 @@ def mlp_names(block: nn.Module) -> tuple[str, ...]:
     return tuple(name for name in MLP_NAMES if name in children)
 
 
-class Trace:
+class Recording:
     """The input and output of each part in one pass over a few tokens, as (tokens, width)."""
 
     N_TOKENS = 4
@@ -107,7 +108,7 @@ class Trace:
     def output(self, module: nn.Module) -> Tensor:
         return self._seen.get(Point(module), torch.empty(0))
 
-    def norm(self, parent: nn.Module, side: Side, value: Tensor) -> str | None:
+    def norm(self, parent: nn.Module, side: PointSide, value: Tensor) -> str | None:
         """The name of the child norm whose input or output is `value`."""
         for name, child in parent.named_children():
             seen = self._seen.get(Point(child, side))
@@ -116,48 +117,55 @@ class Trace:
         return None
 
 
-def read(trace: Trace, residual_scale: float, soft_cap: float | None) -> Layout:
+def read(recording: Recording, residual_scale: float, soft_cap: float | None) -> ModelLayout:
     """Raises a ValueError that says how the model differs from what we support."""
-    if not (last_output := trace.output(trace.blocks[-1])).isfinite().all():
+    if not (last_output := recording.output(recording.blocks[-1])).isfinite().all():
         raise FloatingPointError("The model's activations are not finite. Is it in float16?")
-    blocks = [_read_block(trace, block, residual_scale) for block in trace.blocks]
-    return Layout(
-        blocks, trace.norm(trace.trunk, "input", last_output), _logit_scale(trace, soft_cap)
+    blocks = [_read_block(recording, block, residual_scale) for block in recording.blocks]
+    return ModelLayout(
+        blocks,
+        recording.norm(recording.trunk, "input", last_output),
+        _logit_scale(recording, soft_cap),
     )
 
 
-def _read_block(trace: Trace, block: nn.Module, residual_scale: float) -> BlockLayout:
+def _read_block(recording: Recording, block: nn.Module, residual_scale: float) -> BlockLayout:
     body = block_body(block)
     child = body.get_submodule
-    if not (mlps := mlp_names(block)) or not len(x := trace.input(child(mlps[0]))):
+    if not (mlps := mlp_names(block)) or not len(x := recording.input(child(mlps[0]))):
         raise ValueError("a block has no MLP")
     projection = _LAST_PROJECTIONS.get(type(body).__name__)
-    y, *more = (trace.output(child(name)) for name in ([projection] if projection else mlps))
-    names = BlockLayout(
-        mlps,
-        next((name for name in _ATTENTION_NAMES if getattr(body, name, None) is not None), None),
-        attention_norm=trace.norm(body, "input", trace.input(block)),
-        mlp_norm=trace.norm(body, "output", x),
-        output_norm=trace.norm(body, "input", y := sum(more, y)),
-        last_projection=projection,
-    )
-    stream = trace.input(child(names.mlp_norm)) if names.mlp_norm else x
-    if names.attention and _equal(stream, trace.input(block)):  # attention runs beside the MLP
-        stream = stream + trace.output(child(names.attention))
-    written = trace.output(child(names.output_norm)) if names.output_norm else y
+    y, *more = (recording.output(child(name)) for name in ([projection] if projection else mlps))
+    y, block_input = sum(more, y), recording.input(block)
+    attention = next((name for name in _ATTENTION_NAMES if getattr(body, name, None)), None)
+    attended = recording.output(child(attention)) if attention else torch.empty(0)
+    mlp_norm, output_norm = recording.norm(body, "output", x), recording.norm(body, "input", y)
+    stream = recording.input(child(mlp_norm)) if mlp_norm else x
+    if is_parallel := bool(attention) and _equal(stream, block_input):
+        stream = stream + attended
+    written = recording.output(child(output_norm)) if output_norm else y
     if written.shape != x.shape or not _close(
-        stream + residual_scale * written, trace.output(block)
+        stream + residual_scale * written, recording.output(block)
     ):
         raise ValueError("a block does not simply add its MLP's output to the residual stream")
-    return names
+    return BlockLayout(
+        mlps,
+        attention,
+        attention_norm=recording.norm(body, "input", block_input),
+        mlp_norm=mlp_norm,
+        output_norm=output_norm,
+        attention_output_norm=recording.norm(body, "input", attended),
+        is_parallel=is_parallel,
+        last_projection=projection,
+    )
 
 
-def _logit_scale(trace: Trace, soft_cap: float | None) -> float:
-    raw = trace.output(trace.unembedding)
-    if trace.logits is None or _close(soft_capped(raw, soft_cap), trace.logits):
+def _logit_scale(recording: Recording, soft_cap: float | None) -> float:
+    raw = recording.output(recording.unembedding)
+    if recording.logits is None or _close(soft_capped(raw, soft_cap), recording.logits):
         return 1.0
-    scale = float(trace.logits.double().norm() / raw.double().norm())
-    if not _close(soft_capped(scale * raw, soft_cap), trace.logits):
+    scale = float(recording.logits.double().norm() / raw.double().norm())
+    if not _close(soft_capped(scale * raw, soft_cap), recording.logits):
         raise ValueError("its logits are not a multiple of its unembedding's output")
     return scale
 

@@ -2,12 +2,14 @@
 
 import re
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 import sae_lens
 import torch
+from packaging.version import Version
 from sae_lens.util import str_to_dtype
 from transformer_lens.supported_models import MODEL_ALIASES
 from transformers import (
@@ -57,6 +59,8 @@ def load_model(
         raise ValueError(f"model_class_name must be a {ModelClass}, not {model_class_name!r}.")
     if model_class_name == "HookedTransformer":
         lens_class = sae_lens.HookedSAETransformer  # refuses TransformerLens 4 before any download
+    if model_class_name == "TransformerBridge":
+        _require_working_bridge()
     name = hub_name(name)
     dtype = dtype if dtype == "auto" else str_to_dtype(dtype)
     device = None if from_pretrained_kwargs.get("device_map") else usable_device(device)
@@ -89,6 +93,16 @@ def load_model(
             for module in (loaded.embed, *(b.attn.o for b in loaded.blocks if hasattr(b, "attn"))):
                 module.float()
     return loaded
+
+
+def _require_working_bridge() -> None:
+    """From 4.5 on, TransformerLens itself limits transformers to the releases that it can run."""
+    lens, hugging_face = (Version(version(name)) for name in ("transformer-lens", "transformers"))
+    if lens < Version("4.5") and hugging_face >= Version("5.24"):
+        raise ImportError(
+            f"TransformerLens {lens}'s bridge ignores the cache of transformers {hugging_face}, and "
+            "generates wrong text. Upgrade TransformerLens, or install 'transformers<5.24'."
+        )
 
 
 def load_to_measure(

@@ -14,12 +14,12 @@ from transformer_lens.hook_points import HookPoint
 
 Hook = tuple[str, Callable[..., Tensor | None]]
 """A TransformerLens hook: a name, and a function of `(activations, hook)`."""
-Side = Literal["input", "output"]
+PointSide = Literal["input", "output"]
 Callback = Callable[[Tensor], Tensor | None]
 """Is given the activations at a point, and may return new ones."""
 
-# torch has one stance for all threads, so the last of their blocks to end restores it.
-_STANCE_LOCK, _stance, _uncompiled_blocks = threading.Lock(), ExitStack(), list[None]()
+# `set_stance` is process-wide, so the last `uncompiled` context to close restores it.
+_STANCE_LOCK, _stance, _open_contexts = threading.Lock(), ExitStack(), list[None]()
 
 
 class StopForward(Exception):
@@ -31,7 +31,7 @@ class Point:
     """A module's first input or first output."""
 
     module: nn.Module
-    side: Side = "output"
+    side: PointSide = "output"
     name: str | None = field(default=None, compare=False)
     """What a list of hooks calls this point, if it can name it."""
 
@@ -96,15 +96,15 @@ def capture(forward: Callable[[], object], points: Sequence[Point]) -> list[Tens
 def uncompiled() -> Iterator[None]:
     """Code that torch has compiled ignores hooks that are added later, so run it as written."""
     with _STANCE_LOCK:
-        if not _uncompiled_blocks:
+        if not _open_contexts:
             _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _uncompiled_blocks.append(None)
+        _open_contexts.append(None)
     try:
         yield
     finally:
         with _STANCE_LOCK:
-            _uncompiled_blocks.pop()
-            if not _uncompiled_blocks:
+            _open_contexts.pop()
+            if not _open_contexts:
                 _stance.close()
 
 

@@ -1,7 +1,7 @@
 """Keep the model's state after a prefix, so that many contexts can continue from it.
 
 The state is Hugging Face's cache: keys and values, or a recurrent layer's memory. A prefix always
-runs in the same blocks of tokens, so its state is the same, bit for bit, whether it was kept or is
+runs in the same chunks of tokens, so its state is the same, bit for bit, whether it was kept or is
 computed again. That is why a resumed run needs none of it.
 """
 
@@ -24,7 +24,7 @@ MAX_EXTENSION = 512
 """Tokens in one pass that extends a state. Such a pass needs a mask of size tokens x all tokens."""
 MAX_BYTES = 2**30
 MIN_STATES = 3
-"""Kept whatever their size: those of one prefix, and of its last two blocks' starts."""
+"""Always kept: a prefix's final state, and those at the two chunk boundaries before it."""
 
 Prefix = tuple[int, ...]
 
@@ -122,7 +122,7 @@ class PrefixCache:
         """With `last_layer`, the states serve only passes that stop in that block."""
         self._model, self._last_layer = model, last_layer
         on_cpu = model.device.type == "cpu"
-        self._block_size = 64 if on_cpu else 512
+        self._chunk_size = 64 if on_cpu else 512
         self.max_attended = 2**12 if on_cpu else 2**16
         """Rows x (prefix + tokens) in a pass, since each row has a copy of one layer's state."""
         self._states: OrderedDict[Prefix, tuple[DynamicCache, int]] = OrderedDict()
@@ -131,7 +131,7 @@ class PrefixCache:
     @cached_property
     def pass_cost(self) -> float:
         """About how many tokens one more pass is worth. Infinite if contexts must run whole."""
-        return self._block_size if can_run_in_parts(self._model) else torch.inf
+        return self._chunk_size if can_run_in_parts(self._model) else torch.inf
 
     def forward(self, prefix: Prefix, tokens: Tensor, mask: Tensor) -> Callable[[], Tensor]:
         """The pass that gives the logits of right-padded tokens (batch, position) after a prefix.
@@ -144,7 +144,7 @@ class PrefixCache:
         return partial(self._model.logits, tokens, mask if self._has_hooks else None)
 
     def _state_after(self, prefix: Prefix) -> DynamicCache:
-        ends = [*range(self._block_size, len(prefix), self._block_size), len(prefix)]
+        ends = [*range(self._chunk_size, len(prefix), self._chunk_size), len(prefix)]
         done = next((end for end in reversed(ends) if prefix[:end] in self._states), 0)
         state: Any = None
         if done:

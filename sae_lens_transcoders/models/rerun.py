@@ -14,11 +14,8 @@ from sae_lens_transcoders.models.adapter import ModelAdapter
 @contextmanager
 def lower_blocks_once(model: ModelAdapter, layer: int) -> Iterator[None]:
     """After the first pass, the blocks below `layer` just return what the last of them did."""
-    blocks, recorded, thread = (
-        list(model.block_modules)[:layer],
-        list[Tensor](),
-        threading.get_ident(),
-    )
+    blocks, recorded = list(model.block_modules)[:layer], list[Tensor]()
+    thread = threading.get_ident()
 
     def once(forward: Callable[..., Any], is_last: bool, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:

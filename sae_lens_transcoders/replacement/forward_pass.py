@@ -1,7 +1,7 @@
 """The one owner of a forward pass's state.
 
 Hooks keep no state of their own. Each site gets two: an early one, which asks the current pass to
-listen for x, and one at y, which hands the pass to an action. So hooks from separate calls see
+capture x, and one at y, which hands the pass to an action. So hooks from separate calls see
 each other's edits, and threads that share a model do not.
 """
 
@@ -31,10 +31,10 @@ _WATCH_LOCK = threading.Lock()
 class _Layer:
     last_use: int
     """The last layer that its features write to."""
-    heard: dict[Point, Tensor] = field(default_factory=dict)
+    captured: dict[Point, Tensor] = field(default_factory=dict)
     states: dict[nn.Module, LayerState] = field(default_factory=dict)
     """By transcoder."""
-    written: list[Tensor] = field(default_factory=list)
+    edit_outputs: list[Tensor] = field(default_factory=list)
     """What edits of features have added to its y so far."""
 
 
@@ -44,14 +44,14 @@ class ForwardPass:
     def __init__(self, inputs: CallInputs | None) -> None:
         self.inputs = inputs
         self._layers: dict[int, _Layer] = {}
-        self._listeners: dict[Point, RemovableHandle] = {}
+        self._handles: dict[Point, RemovableHandle] = {}
 
     def x(self, site: Site) -> Tensor:
-        x = self._heard(site, site.read)
+        x = self._captured(site, site.read)
         return site.normalise(x) if site.normalise else x
 
     def residual(self, site: Site) -> Tensor:
-        return self._heard(site, site.block.residual)
+        return self._captured(site, site.block.residual)
 
     def state(self, transcoders: TranscoderSet, site: Site) -> LayerState:
         """The features of the transcoder that reads a site."""
@@ -63,56 +63,54 @@ class ForwardPass:
     def write(self, state: LayerState, layer: int, y: Tensor) -> Tensor:
         """A layer's y, plus what the state's edits have yet to write to it."""
         for added in state.unwritten(layer):
-            self._layers[layer].written.append(added := added.to(y.device))
+            self._layers[layer].edit_outputs.append(added := added.to(y.device))
             y = (y + added).to(y.dtype)
         return y
 
-    def written(self, layer: int) -> Tensor:
+    def edit_total(self, layer: int) -> Tensor:
         """What edits of features have added to a layer's y so far."""
-        return sum(self._layers[layer].written, torch.zeros(()))
+        return sum(self._layers[layer].edit_outputs, torch.zeros(()))
 
     def begin(self, site: Site, hidden: Tensor) -> None:
-        """Listening starts only now, so that it comes after all hooks that may change x."""
+        """Capturing starts only now, so that it comes after all hooks that may change x."""
         self._batch_shape, layer = hidden.shape[:2], site.layer
         last_use = max(site.last_use, self._layers[layer].last_use if layer in self._layers else 0)
         self._layers = {n: held for n, held in self._layers.items() if n < layer <= held.last_use}
-        self._layers[layer] = _Layer(last_use)
+        self._layers[layer] = _Layer(last_use, {site.start: hidden})
         for point in site.points:
-            if point == site.start:
-                self._layers[layer].heard[point] = hidden
-            elif point not in self._listeners:
-                self._listeners[point] = point.attach(partial(self._hear, layer, point))
+            if point != site.start and point not in self._handles:
+                self._handles[point] = point.attach(partial(self._capture, layer, point))
 
     def act(self, site: Site, action: Action, output: Tensor) -> Tensor | None:
         """Run an action on the output at the site's write point, translated to y and back."""
-        y = output.reshape(self._heard(site, site.read).shape)
+        y = output.reshape(self._captured(site, site.read).shape)
         if is_translated := site.addend is not None or site.gain != 1:
-            y = site.gain * (y + self._heard(site, site.addend) if site.addend else y)
+            y = site.gain * (y + self._captured(site, site.addend) if site.addend else y)
         if (new := action(self, y)) is None or new is y:
             return None
         return (output.view_as(y) + (new - y) / site.gain if is_translated else new).view_as(output)
 
     def end(self) -> None:
         """The inputs stay, for blocks that gradient checkpointing runs again."""
-        while self._listeners:
-            self._listeners.popitem()[1].remove()
+        while self._handles:
+            self._handles.popitem()[1].remove()
         self._layers = {}
 
-    def _hear(self, layer: int, point: Point, activations: Tensor) -> None:
-        self._listeners.pop(point).remove()
+    def _capture(self, layer: int, point: Point, activations: Tensor) -> None:
+        self._handles.pop(point).remove()
         if layer in self._layers:  # some blocks flatten batch and position
-            self._layers[layer].heard[point] = activations.reshape(*self._batch_shape, -1)
+            self._layers[layer].captured[point] = activations.reshape(*self._batch_shape, -1)
 
-    def _heard(self, site: Site, point: Point) -> Tensor:
-        if site.layer not in self._layers or point not in self._layers[site.layer].heard:
+    def _captured(self, site: Site, point: Point) -> Tensor:
+        if site.layer not in self._layers or point not in self._layers[site.layer].captured:
             raise ValueError(
                 f"The transcoder's input, {point.name or 'x'}, does not fire between the start of "
                 f"block {site.layer} and its MLP's output."
             )
-        return self._layers[site.layer].heard[point]
+        return self._layers[site.layer].captured[point]
 
 
-class Passes:
+class PassTracker:
     """A model's current pass in each thread. It is kept with the model, as a plain attribute."""
 
     def __init__(self) -> None:
@@ -120,8 +118,8 @@ class Passes:
         self._n_watchers, self._handles = 0, list[RemovableHandle]()
 
     @staticmethod
-    def of(model: ModelAdapter) -> "Passes":
-        return model.remembered("passes", Passes)
+    def of(model: ModelAdapter) -> "PassTracker":
+        return model.remembered("passes", PassTracker)
 
     @property
     def current(self) -> ForwardPass:
@@ -154,7 +152,7 @@ class Passes:
                     self._by_thread.clear()
 
     @torch.compiler.disable
-    def _start(self, inputs: CallInputs) -> None:
+    def _start(self, inputs: CallInputs | None) -> None:
         self._end()
         self._by_thread[threading.get_ident()] = ForwardPass(inputs)
 

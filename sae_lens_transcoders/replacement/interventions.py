@@ -111,7 +111,8 @@ def _by_amounts(
     def edit_of(numbers: Tensor, table: Tensor, mask: Tensor) -> FeatureEdit:
         if len(table) not in (1, len(mask)):
             raise ValueError(
-                f"There are amounts for {len(table)} rows, but the batch has {len(mask)}."
+                f"There are amounts for {len(table)} rows, but the batch has {len(mask)}. "
+                "Beam search repeats each row."
             )
         return make(numbers, table if len(table) == 1 else table[mask.nonzero()[:, 0]])
 
@@ -138,13 +139,15 @@ def _hooks(
     replacement: ReplacementModel, edits: Mapping[int, tuple[Tensor, EditOf]], positions: Positions
 ) -> list[Hook]:
     """An edit is made at its own layer, and written into every layer that its features reach."""
-    rule = PositionRule(replacement.model, positions)
+    rule = PositionRule(replacement.adapter, positions)
 
-    def apply(source: int, edit_of: EditOf, layer: int, run: ForwardPass, y: Tensor) -> Tensor:
-        state = replacement.state(run, source)
-        if layer == source and (mask := rule.mask(run.inputs, y.shape)).any():
+    def apply(
+        source: int, edit_of: EditOf, layer: int, forward_pass: ForwardPass, y: Tensor
+    ) -> Tensor:
+        state = replacement.state(forward_pass, source)
+        if layer == source and (mask := rule.mask(forward_pass.inputs, y.shape)).any():
             state.edit(edit_of(mask), mask)
-        return run.write(state, layer, y)
+        return forward_pass.write(state, layer, y)
 
     return replacement.hooks(
         (layer, partial(apply, source, edit_of, layer))

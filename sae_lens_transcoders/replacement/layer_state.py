@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code, SparseCode
-from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleCode, is_hooked
+from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleCode, is_hooked, without_hooks
 from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 
@@ -34,8 +34,8 @@ class Change(NamedTuple):
 class LayerState:
     """The code is computed when it is first needed, in chunks of tokens, and is kept if sparse.
 
-    Hooks on the transcoder shape the code. They reach the model only once the code is spliced in,
-    so until then an edit starts from the activations that the transcoder has without them.
+    Hooks on the transcoder affect the model only after `splice`. Before that, edits start from the
+    unhooked activations.
     """
 
     def __init__(self, transcoders: TranscoderSet, layer: int, x: Tensor) -> None:
@@ -62,6 +62,15 @@ class LayerState:
             ((_, code),), tokens = self.chunks(), self._tokens(mask)
             assert isinstance(code, ModuleCode)
             state._codes[0] = ModuleCode(code.values[tokens], code.output[tokens])
+        return state
+
+    def without_hooks(self) -> "LayerState":
+        """By the same dense computation, so that hooks that change nothing leave it bit for bit."""
+        state = LayerState(self.transcoders, self.layer, self.x)
+        if self.is_hooked:
+            twin = without_hooks(self.transcoders.at(self.layer))
+            output, values = twin.forward_with_activations(self.x.to(twin.W_dec))
+            state._codes[0] = ModuleCode(values.flatten(0, -2), output.flatten(0, -2))
         return state
 
     def sparse_code(self, mask: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A model together with its transcoders. All splicing, editing and reading goes through it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.models.points import Callback, Hook, Point, StopForward
 from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR, outliers, relative_to_context
-from sae_lens_transcoders.replacement.forward_pass import Action, ForwardPass, Passes
+from sae_lens_transcoders.replacement.forward_pass import Action, ForwardPass, PassTracker
 from sae_lens_transcoders.replacement.layer_state import LayerState
 from sae_lens_transcoders.replacement.sites import Site, site_of
 from sae_lens_transcoders.transcoders.metadata import require_own_decoder
@@ -20,17 +20,23 @@ from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
 
 class Reading(NamedTuple):
-    """One layer in one pass."""
+    """One layer, while its pass is under way."""
 
-    state: LayerState
+    sources: list[LayerState]
+    """Of the layers whose features write to it, itself last."""
     y: Tensor
     """(batch, position, d_model), after the hooks that were in place."""
-    residual_norm: Tensor
-    """(batch, position): the norm of the residual stream from which x was made."""
+    residual: Tensor
+    """The residual stream from which x was made."""
+
+    @property
+    def state(self) -> LayerState:
+        return self.sources[-1]
 
     def without_sinks(self, counted: Tensor, factor: float = OUTLIER_FACTOR) -> Tensor:
         """A mask (batch, position) of tokens, less the attention sinks among them."""
-        sinks = outliers(relative_to_context(self.residual_norm, counted), self.y[counted], factor)
+        ratios = relative_to_context(self.residual.float().norm(dim=-1), counted)
+        sinks = outliers(ratios, self.y[counted], factor)
         return counted.index_put((counted,), ~sinks.cpu())
 
 
@@ -42,13 +48,13 @@ class ReplacementModel:
     """
 
     def __init__(self, model: nn.Module, transcoders: Transcoders = ()) -> None:
-        self.model, self.transcoders = adapt(model), TranscoderSet.of(transcoders)
-        self.passes = Passes.of(self.model)
+        self.adapter, self.transcoders = adapt(model), TranscoderSet.of(transcoders)
+        self.tracker = PassTracker.of(self.adapter)
         self._sites: dict[int, Site] = {}
 
     def site(self, layer: int) -> Site:
         if layer not in self._sites:
-            site = site_of(self.model, self.transcoders.at(layer), layer)
+            site = site_of(self.adapter, self.transcoders.at(layer), layer)
             self._sites[layer] = replace(site, last_use=max(self.transcoders.writes_to(layer)))
         return self._sites[layer]
 
@@ -57,8 +63,11 @@ class ReplacementModel:
         require_own_decoder(self.transcoders.at(layer).cfg.metadata)
         return self.site(layer)
 
-    def state(self, run: ForwardPass, layer: int) -> LayerState:
-        return run.state(self.transcoders, self.site(layer))
+    def state(self, forward_pass: ForwardPass, layer: int) -> LayerState:
+        return forward_pass.state(self.transcoders, self.site(layer))
+
+    def sources(self, forward_pass: ForwardPass, layer: int) -> list[LayerState]:
+        return [self.state(forward_pass, n) for n in self.transcoders.sources_of(layer)]
 
     def reconstruction(self, sources: Sequence[LayerState]) -> Tensor:
         """(tokens, d_model): the transcoders' output for the last source's layer, before edits."""
@@ -69,15 +78,9 @@ class ReplacementModel:
             outputs.append(self.transcoders.decode(layers[-1], by_layer, xs[-1]))
         return torch.cat(outputs)
 
-    def write(self, run: ForwardPass, layer: int, y: Tensor) -> Tensor:
-        """A layer's y, plus what edits of these transcoders' features have yet to write to it."""
-        for source in self.transcoders.sources_of(layer):
-            y = run.write(self.state(run, source), layer, y)
-        return y
-
     def hooks(self, actions: Iterable[tuple[int, Action]]) -> list[Hook]:
         """Hooks that run each action at its layer's y."""
-        pairs = (self.passes.callbacks(self.writing_site(n), action) for n, action in actions)
+        pairs = (self.tracker.callbacks(self.writing_site(n), action) for n, action in actions)
         return [hook for pair in pairs for hook in self.named(pair)]
 
     def named(self, callbacks: Sequence[tuple[Point, Callback]]) -> list[Hook]:
@@ -86,35 +89,31 @@ class ReplacementModel:
                 "This site has no hook point. If an SAE is attached there, call "
                 "`model.reset_saes()` first. Otherwise use a TransformerBridge."
             )
-        if self.model.hook_points:  # `run_with_hooks` gives us no other chance to see its inputs
-            self.passes.watch(self.model)
+        if self.adapter.hook_points:  # `run_with_hooks` gives us no other chance to see its inputs
+            self.tracker.watch(self.adapter)
         return [(str(point.name), partial(_call, callback)) for point, callback in callbacks]
 
     @contextmanager
     def running(self, actions: Iterable[tuple[Site, Action]]) -> Iterator[None]:
         """Actions come after any hooks of the user's. One may end the pass with `StopForward`."""
-        with self.passes.watching(self.model), ExitStack() as stack, suppress(StopForward):
+        with self.tracker.watching(self.adapter), ExitStack() as stack, suppress(StopForward):
             for site, action in actions:
-                for point, callback in self.passes.callbacks(site, action):
+                for point, callback in self.tracker.callbacks(site, action):
                     stack.enter_context(point.attach(callback))
             yield
 
-    @contextmanager
-    def reading(self, layers: Sequence[int], stop: bool = True) -> Iterator[Mapping[int, Reading]]:
-        """Gives a dict that a pass fills. With `stop`, the pass ends at the last of the layers."""
-        readings: dict[int, Reading] = {}
+    def reading(
+        self, layers: Sequence[int], read: Callable[[Reading], object], stop: bool = True
+    ) -> AbstractContextManager[None]:
+        """Call `read` at each of the layers. With `stop`, the pass ends after the last."""
 
-        def record(layer: int, run: ForwardPass, y: Tensor) -> None:
-            norm = run.residual(self.site(layer)).float().norm(dim=-1)
-            # A copy, since Falcon goes on to change y in place.
-            readings[layer] = Reading(self.state(run, layer), y.clone(), norm)
+        def action(layer: int, forward_pass: ForwardPass, y: Tensor) -> None:
+            residual = forward_pass.residual(self.site(layer))
+            read(Reading(self.sources(forward_pass, layer), y, residual))
             if stop and layer == max(layers):
                 raise StopForward
 
-        if not layers:
-            raise ValueError("Give at least one transcoder.")
-        with self.running([(self.site(layer), partial(record, layer)) for layer in layers]):
-            yield readings
+        return self.running([(self.site(layer), partial(action, layer)) for layer in layers])
 
 
 @torch.compiler.disable
@@ -131,5 +130,5 @@ def hooked(model: nn.Module, hooks: Sequence[Hook]) -> Iterator[nn.Module]:
     model runs uncompiled meanwhile.
     """
     adapter = adapt(model)
-    with adapter.hooked(hooks), Passes.of(adapter).watching(adapter):
+    with adapter.hooked(hooks), PassTracker.of(adapter).watching(adapter):
         yield model

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from sae_lens_transcoders.data.prompts import unpadded
 from sae_lens_transcoders.models.adapter import CallInputs, ModelAdapter
 
 Positions = Literal["all", "last", "prompt_end"] | int | slice | Sequence[int] | Tensor
@@ -49,7 +50,7 @@ class PositionRule:
             )
         if inputs.n_cached or inputs.prompt_length or inputs.tokens is None:
             return torch.ones(1, length, dtype=torch.bool)
-        return before_padding(inputs.tokens, *self._special_ids)
+        return unpadded(inputs.tokens, *self._special_ids)
 
 
 def _checked(positions: Positions) -> slice | list[int] | Tensor | None:
@@ -89,19 +90,3 @@ def _chosen(positions: slice | list[int] | Tensor, real: Tensor, must_fit: bool)
             raise ValueError(f"Row {row} has {len(places)} tokens, too few for {positions}.")
         chosen[row, places[inside]] = True
     return chosen
-
-
-def before_padding(tokens: Tensor, pad: int | None, _bos: int | None, eos: int | None) -> Tensor:
-    """(batch, position). Right padding needs no mask to give right logits, so it often has none."""
-    trailing = (tokens.cpu() == (-1 if pad is None else pad)).flip(1).cummin(1).values.flip(1)
-    trailing[:, 0] = False
-    if pad == eos and trailing.sum(1).min() == 1:  # every row ends in it, so the first one is real
-        trailing &= trailing.cumsum(1) > 1
-    return ~trailing
-
-
-def refuse_left_padding(tokens: Tensor, pad: int | None, bos: int | None, eos: int | None) -> None:
-    """Without a mask the model attends to it. It cannot be inferred, since pad is often BOS too."""
-    n_leading = (tokens == (-1 if pad is None else pad)).cummin(1).values.sum(1)
-    if n_leading.any() and not (pad in (bos, eos) and (n_leading == 1).all()):
-        raise ValueError("A row starts with padding. Pass `attention_mask`, or pad on the right.")

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from sae_lens_transcoders.data.prompts import Prompts, tokenize
 from sae_lens_transcoders.models.adapter import CallInputs
-from sae_lens_transcoders.replacement import positions as padding
-from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.replacement.model import Reading, ReplacementModel
 from sae_lens_transcoders.replacement.positions import PositionRule, Positions
 from sae_lens_transcoders.transcoders.sets import Transcoders
 
@@ -50,17 +49,17 @@ def read_features(
         attention_mask: (batch, position), which token ids need if they are padded on the left.
     """
     replacement = ReplacementModel(model, transcoder)
-    adapter, layers = replacement.model, replacement.transcoders.layers
+    adapter, layers = replacement.adapter, replacement.transcoders.layers
     is_all = isinstance(positions, str) and positions == "all"
     rule = PositionRule(adapter, slice(None) if is_all else positions)
-    ids, mask = tokenize(tokens, adapter, replacement.transcoders.template_date)
-    if (mask := attention_mask if mask is None else mask) is None:
-        padding.refuse_left_padding(ids, *adapter.special_ids)
-        mask = padding.before_padding(ids, *adapter.special_ids)
-    if mask.shape != ids.shape:
-        raise ValueError(f"The mask is {tuple(mask.shape)}, and the tokens {tuple(ids.shape)}.")
-    chosen = rule.mask(CallInputs(ids, mask), ids.shape)
-    with adapter.measuring(), replacement.reading(layers) as readings:
+    replacement.transcoders.require_some()
+    ids, mask = tokenize(tokens, adapter, replacement.transcoders.template_date, attention_mask)
+    chosen, found = rule.mask(CallInputs(ids, mask), ids.shape), {}
+
+    def read(reading: Reading) -> None:
+        layer = reading.state.layer
+        found[layer] = Features(reading.state.sparse_code(chosen), chosen, layer)
+
+    with adapter.exclusive_eval(), replacement.reading(layers, read):
         adapter.logits(ids, mask)
-    found = {n: Features(one.state.sparse_code(chosen), chosen, n) for n, one in readings.items()}
     return found[layers[0]] if isinstance(transcoder, Transcoder) else found

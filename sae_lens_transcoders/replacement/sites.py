@@ -40,12 +40,12 @@ class Site:
 
     @property
     def points(self) -> list[Point]:
-        """What a pass must listen to."""
+        """What a pass must capture."""
         return [self.read, self.block.residual, *([self.addend] if self.addend else [])]
 
     @cached_property
     def start(self) -> Point:
-        """Fires first. If possible it is inside the block, which checkpointing runs again."""
+        """Where capturing starts. Inside the block if possible, where checkpointing replays it."""
         block = self.block
         for point in (block.first_input, block.input):
             if point.name:
@@ -54,16 +54,16 @@ class Site:
         return Point(first, name=first.name)  # since an SAE has taken the block's input
 
 
-def mlp_site(model: ModelAdapter, layer: int, written: bool = False) -> Site:
-    """An MLP's own input and output, or with `written`, its output after any norm."""
+def mlp_site(model: ModelAdapter, layer: int, after_norm: bool = False) -> Site:
+    """An MLP's own input and output, or with `after_norm`, its output after any norm."""
     block = model.block(layer)
     model.require_unprocessed(block)
-    return _site(block, written)
+    return _site(block, after_norm)
 
 
-def _site(block: Block, written: bool) -> Site:
+def _site(block: Block, after_norm: bool) -> Site:
     addend = Point(block.mlps[0]) if block.mlps[1:] else None
-    return Site(block, block.x, block.written if written else block.y, addend=addend)
+    return Site(block, block.x, block.normed_y if after_norm else block.y, addend=addend)
 
 
 def site_of(model: ModelAdapter, transcoder: Transcoder, layer: int) -> Site:
@@ -88,9 +88,9 @@ def site_of(model: ModelAdapter, transcoder: Transcoder, layer: int) -> Site:
 def _with_output(model: ModelAdapter, layer: int, name: str | None) -> Site:
     block = model.block(layer)
     if hook_names.names_raw_output(name, layer):
-        return _site(block, written=False)
+        return _site(block, after_norm=False)
     if name == hook_names.residual_write_hook(layer):
-        return replace(_site(block, written=True), gain=model.residual_scale)
+        return replace(_site(block, after_norm=True), gain=model.residual_scale)
     return Site(block, block.x, _hook_point(model, block, str(name)))
 
 

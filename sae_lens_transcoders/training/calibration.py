@@ -171,7 +171,7 @@ def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
         least.scatter_reduce_(0, code.pattern.rows, code.values, "amin")
         module.b_enc.sub_(module.ranks.all_reduce(least, "MIN").median())
         code = encode(u, module.W_enc, module.b_enc, module.sparsity.activation())
-    written, wanted = module.formula().written(code), y - module.formula().bias_and_skip(u)
+    written, wanted = module.formula().feature_output(code), y - module.formula().bias_and_skip(u)
     # The lower bound keeps the features alive when the best scale would be near zero.
     scale = (written * wanted).sum() / written.square().sum()
     module.W_dec.mul_(scale.maximum(0.1 * wanted.norm() / written.norm()).nan_to_num(0, 0, 0))

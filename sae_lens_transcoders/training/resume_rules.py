@@ -8,11 +8,11 @@ Rule = Literal["must match", "recipe", "free"]
 MustMatch = Annotated[T, "must match"]
 """A resume cannot change it. This is also the rule for a field that names none."""
 Recipe = Annotated[T, "recipe"]
-"""May change, to extend or rescue a run or to follow moved data. Tells a sweep's runs apart."""
+"""May change, as to extend a run. Among a sweep's checkpoints, it picks out this run's."""
 Free = Annotated[T, "free"]
 """May change, and plays no part in choosing a checkpoint."""
 Indirect = Annotated[T, "free"]
-"""Not compared as written, but through what it determines, such as the model or the layers."""
+"""Like `Free`, since what it determines, such as the model or the layers, is compared instead."""
 
 
 def names_with(rule: Rule, settings_class: type) -> list[str]:

@@ -89,7 +89,7 @@ class TranscoderTrainingRunner:
         With several ranks, rank 0 gets them on the CPU, and the others get None.
         """
         tracked = tracking.tracked(self.plan, self.cfg, self._wandb_id)
-        with self._adapter.measuring(), torch.enable_grad(), tracked as self._wandb_id:
+        with self._adapter.exclusive_eval(), torch.enable_grad(), tracked as self._wandb_id:
             if self._resume_from is None:
                 self.calibrate()
             else:

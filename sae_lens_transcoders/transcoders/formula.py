@@ -40,9 +40,9 @@ class Formula:
 
     def decode(self, code: Code, x: Tensor) -> Tensor:
         """(tokens, d_out). Only a skip connection reads x."""
-        return self.written(code) + self.bias_and_skip(x)
+        return self.feature_output(code) + self.bias_and_skip(x)
 
-    def written(self, code: Code) -> Tensor:
+    def feature_output(self, code: Code) -> Tensor:
         """The features' part of the output."""
         return self.ranks.all_reduce_sum(code.decode(self.W_dec))
 

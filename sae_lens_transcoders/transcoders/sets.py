@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from os import PathLike
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import torch
@@ -38,9 +38,12 @@ class TranscoderSet(Sequence[Transcoder]):
     def of(transcoders: Transcoders) -> "TranscoderSet":
         if isinstance(transcoders, TranscoderSet):
             return transcoders
-        given = transcoders.values() if isinstance(transcoders, Mapping) else transcoders
+        is_many = isinstance(transcoders, Iterable) and not isinstance(
+            transcoders, Transcoder | str
+        )
+        given = transcoders if is_many else [transcoders]
         found: dict[int, Transcoder] = {}
-        for one in [given] if isinstance(given, Transcoder | str | PathLike) else given or ():
+        for key, one in given.items() if isinstance(given, Mapping) else zip(repeat(None), given):
             if not isinstance(one, Transcoder):
                 raise ValueError(
                     f"{transcoders!r:.60} is not loaded transcoders: see `load_transcoder`."
@@ -50,9 +53,27 @@ class TranscoderSet(Sequence[Transcoder]):
                     f"The transcoder's hook name ({one.cfg.metadata.hook_name!r}) names no layer. "
                     'Set one, as in `transcoder.cfg.metadata.hook_name = "blocks.8.mlp"`.'
                 )
+            if isinstance(key, int) and key != layer:
+                raise ValueError(f"The transcoder under key {key} is for layer {layer}.")
             if found.setdefault(layer, one) is not one:
                 raise ValueError(f"Two transcoders are for layer {layer}.")
-        return TranscoderSet({layer: partial(found.get, layer) for layer in found})
+        return TranscoderSet._of_loaded(found)
+
+    @classmethod
+    def _of_loaded(cls, transcoders: Mapping[int, Transcoder]) -> "TranscoderSet":
+        return cls({layer: partial(transcoders.get, layer) for layer in transcoders})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has weights of its own, and so loads them all."""
+        return self._of_loaded, (dict(zip(self.layers, self, strict=True)),)
+
+    def require_some(self) -> None:
+        if not self.layers:
+            raise ValueError("Give at least one transcoder.")
+
+    def require_per_layer(self) -> None:
+        if any(self.writes_to(layer) != [layer] for layer in self.layers):
+            raise ValueError("This analysis takes only per-layer transcoders.")
 
     def at(self, layer: int) -> Transcoder:
         """The transcoder that reads this layer."""
@@ -108,7 +129,7 @@ class TranscoderSet(Sequence[Transcoder]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return TranscoderSet({layer: self._loaders[layer] for layer in self.layers[index]})
+            return type(self)({layer: self._loaders[layer] for layer in self.layers[index]})
         if not -len(self) <= index < len(self):
             raise IndexError(
                 f"The set has {len(self)} transcoders. For a layer's, use `.at({index})`."

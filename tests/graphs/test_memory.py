@@ -50,7 +50,9 @@ def test_evaluate_holds_the_logits_of_a_few_tokens(llama, monkeypatch):
 def test_a_circuit_needs_neither_all_logits_nor_an_encoders_gradient(llama):
     transcoders = [release_transcoder(n, d_sae=777, seed=n)[0] for n in (1, 2)]
     with Shapes() as shapes:
-        circuit = slt.trace_circuit(llama, transcoders, TOKENS, lambda logits: logits[0, -1, TOKEN])
+        circuit = slt.trace_circuit(
+            llama, transcoders, TOKENS, lambda z: z[0][z.shape[1] - 1][TOKEN] + z[..., -2, 3].sum()
+        )
     assert circuit.edges and shapes.most_logits() <= 4
     assert not {(777, 32), (32, 777)} & shapes.seen
 

@@ -131,7 +131,8 @@ def test_evaluation_counts_each_distinct_token_once(name, kind, device, model_fo
 
     model, n_run = slt.load_model(model_folder(name), device, model_class_name=kind), []
     embedding = getattr(model, "original_model", model).get_input_embeddings()
-    embedding.register_forward_hook(lambda _, args, __: n_run.append(args[0].numel()))
+    embed = embedding.forward  # not a hook, inside which conversations would run whole
+    vars(embedding)["forward"] = lambda ids: n_run.append(ids.numel()) or embed(ids)
     result = slt.evaluate(model, transcoder, rows, outlier_factor=torch.inf, losses=False)
     assert device != "cpu" or sum(n_run) < 0.55 * (len(x) + result.tokens_left_out["repeated"])
     result = slt.evaluate(model, transcoder, rows, outlier_factor=torch.inf)

@@ -137,6 +137,13 @@ def test_a_wrong_layer_or_width_is_refused(changes, complaint, model_folder, lla
         bridge.run_with_saes(TOKENS, saes=[transcoder])
 
 
+def test_a_bridge_that_would_ignore_its_cache_is_refused(model_folder, monkeypatch):
+    versions = {"transformer-lens": "4.3.0", "transformers": "5.27.1"}
+    monkeypatch.setattr("sae_lens_transcoders.models.loading.version", versions.get)
+    with pytest.raises(ImportError, match="generates wrong text"):
+        slt.load_model(model_folder(), "cpu")
+
+
 def test_other_peoples_hooks_are_taken_at_their_word(model_folder):
     """On Granite, `hook_mlp_out` is after the residual multiplier."""
     model, (transcoder, weights) = (

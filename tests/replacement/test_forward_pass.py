@@ -233,3 +233,73 @@ def test_a_copy_of_a_model_that_was_steered_can_be_steered(kind, model_folder):
     twin = copy.deepcopy(model)
     with slt.hooked(twin, slt.steer(twin, transcoder, {3: 5.0}, "last")):
         close(logits_of(twin, TOKENS), by_hand(pushing(5 * weights["W_dec"][3], -1)))
+
+
+def test_a_call_of_the_model_inside_generate_is_a_prompt_of_its_own(llama):
+    (transcoder, weights), seen = release_transcoder(), []
+
+    def processor(_, scores):
+        seen.append(llama(TOKENS[1:, :5]).logits)
+        return scores
+
+    with slt.hooked(llama, slt.steer(llama, transcoder, {3: 6.0}, "last")):
+        llama.generate(TOKENS[:1], max_new_tokens=1, logits_processor=[processor])
+    close(seen[0], by_hand(pushing(6 * weights["W_dec"][3], -1), TOKENS[1:, :5]))
+
+
+def test_index_zero_skips_left_padding_that_has_no_mask(llama):
+    (transcoder, weights), tokens = release_transcoder(), TOKENS[:1].clone()
+    tokens[0, :3] = tiny.PAD
+    with slt.hooked(llama, slt.steer(llama, transcoder, {3: 6.0}, 0)):
+        close(llama(tokens).logits, by_hand(pushing(6 * weights["W_dec"][3], 3), tokens))
+    for call in (
+        lambda: slt.trace_circuit(llama, transcoder, tokens, lambda z: z[0, -1, 0]),
+        lambda: slt.read_features(llama, transcoder, [tokens[0], TOKENS[0, :4]]),
+    ):
+        with pytest.raises(ValueError, match="starts with padding"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens", "model.norm", "lm_head"])
+def test_hooks_outside_the_blocks_see_whole_prompts(name, llama):
+    pairs, (transcoder, _) = made_up_pairs(), release_transcoder()
+    slt.Contrast(llama, pairs, TOKEN).observe()
+    prompt = torch.tensor([pairs[0].clean])
+
+    def scale(value, hook):
+        return value * torch.linspace(1, 2, value.shape[1])[:, None]
+
+    with slt.hooked(llama, [(name, scale)]):
+        logits = llama(prompt).logits[0]
+        observed = slt.Contrast(llama, pairs, TOKEN).observe().clean.scores.logit[0]
+        traced = slt.trace_circuit(llama, transcoder, prompt, lambda z: z[0, -1, TOKEN]).metric
+        loss = slt.evaluate(llama, transcoder, prompt).loss_clean
+    assert [observed, traced] == pytest.approx([logits[-1, TOKEN].item()] * 2, abs=1e-4)
+    expected = torch.nn.functional.cross_entropy(logits[1:-1], prompt[0, 2:])
+    assert loss == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_two_transcoders_that_read_one_layer_at_different_places(model):
+    (spliced, _), (read, _) = release_transcoder(), release_transcoder(seed=1)
+    spliced.cfg.metadata.hook_name = "blocks.1.hook_resid_pre"
+    alone = slt.read_features(model, read, TOKENS).code.to_dense()
+    with slt.hooked(model, slt.splice(model, spliced)):
+        assert torch.equal(slt.read_features(model, read, TOKENS).code.to_dense(), alone)
+
+
+def test_a_circuit_through_a_transcoder_with_a_hook(llama):
+    transcoders = [release_transcoder(n, seed=n)[0] for n in (1, 2)]
+    plain = slt.trace_circuit(llama, transcoders, TOKENS[0], lambda z: z[0, -1, TOKEN])
+    with transcoders[1].hooks(fwd_hooks=[("hook_sae_acts_post", lambda acts, hook: None)]):
+        got = slt.trace_circuit(llama, transcoders, TOKENS[0], lambda z: z[0, -1, TOKEN])
+    assert [e.weight for e in got.edges] == pytest.approx([e.weight for e in plain.edges], abs=1e-4)
+
+
+def test_run_with_saes_is_refused_where_it_would_lose_something(model_folder):
+    transcoder = release_transcoder()[0]
+    with pytest.raises(ValueError, match="does not hold its output alone"):
+        slt.load_model(model_folder("bloom"), "cpu").run_with_saes(TOKENS, saes=[transcoder])
+    bridge = slt.load_model(model_folder(), "cpu")
+    steered = slt.hooked(bridge, slt.steer(bridge, transcoder, {3: 1.0}))
+    with steered, pytest.raises(ValueError, match="would drop the hooks"):
+        bridge.run_with_saes(TOKENS, saes=[transcoder])

@@ -177,7 +177,7 @@ def test_explaining_at_their_own_site(listed):
 
 def test_explain_refuses_an_output_that_is_normed_before_it_is_written(model_folder):
     model = slt.load_model(model_folder("gemma2"), "cpu")
-    with pytest.raises(ValueError, match="features are attributed at"):
+    with pytest.raises(ValueError, match="no fixed write along a vector"):
         slt.explain(model, made_up_pairs(), TOKEN, release_transcoder()[0], screen=False)
 
 

@@ -1,5 +1,6 @@
 """Sets of transcoders, and prompts as text, in every function that takes them."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -102,6 +103,21 @@ def test_the_interface_carries_a_cross_layer_set(transcoders, llama):
             lambda x, y: formula(WEIGHTS[2], x, 8) + kept @ cross.ROWS,
         ),
     )
+    with transcoders.at(2).hooks(fwd_hooks=[("hook_sae_acts_post", lambda acts, hook: None)]):
+        assert torch.equal(run(llama, slt.splice(llama, cross, True)), logits_of(llama, TOKENS))
+
+
+def test_a_copy_of_a_set_has_weights_of_its_own(transcoders):
+    copy.deepcopy(transcoders)[0].W_dec.data.zero_()
+    assert torch.equal(transcoders[0].W_dec, WEIGHTS[1]["W_dec"])
+
+
+def test_token_ids_in_every_form(transcoders, llama):
+    row = TOKENS[0]
+    expected = slt.read_features(llama, transcoders[0], row).code.to_dense()
+    encoded = {"input_ids": row[None], "attention_mask": torch.ones(1, 9)}
+    for form in (list(row), list(row.numpy()), row.numpy(), [row[None]], [row.tolist()], encoded):
+        assert torch.equal(slt.read_features(llama, transcoders[0], form).code.to_dense(), expected)
 
 
 def test_a_set_reads_only_the_layers_that_are_used(transcoders, llama, monkeypatch):
