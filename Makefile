@@ -16,13 +16,14 @@ tutorials: .venv/installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" TUTORIAL_SIZE=0.05 jupyter execute tutorials/*.ipynb
 
 # All that needs a GPU, in the active environment: pip install '.[dev]' there first.
-# TEXT=prose.jsonl adds whole runs, which download a model.
+# TEXT=prose.jsonl adds whole runs, and PAIRS=pairs.jsonl a graph on real weights. Both download a model.
 gpu:
 	$(PYTHON) -m pytest -m gpu
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096 --relu
 	$(STEP) --d_model 768 --d_sae 24576 --k 64 --tokens 4096
 	$(STEP) --d_model 2560 --d_sae 25600 --k 250 --tokens 1024
+	$(PYTHON) benchmarks/graph_release.py --device cuda --d_sae 163840 $(if $(PAIRS),--pairs $(PAIRS))
 	$(if $(TEXT),$(PYTHON) benchmarks/whole_run.py $(TEXT) --tokens 1048576)
 	for dtype in float32 bfloat16; do for script in inference interventions; do \
 		$(PYTHON) benchmarks/$$script.py --device cuda --dtype $$dtype || exit; done; done

@@ -14,6 +14,11 @@ from sae_lens_transcoders.decisions.vector import Vector, add_vector
 from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
+from sae_lens_transcoders.graphs.attribution import attribute
+from sae_lens_transcoders.graphs.checking import intervene
+from sae_lens_transcoders.graphs.heads import split_edge
+from sae_lens_transcoders.graphs.neuronpedia import Graph
+from sae_lens_transcoders.graphs.targets import Margin, Preactivation
 from sae_lens_transcoders.models.identity import allow_other_model
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.plugin import register_releases

@@ -16,8 +16,8 @@ from sae_lens import (
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.tables import print_evaluations, print_explanation, print_table
 from sae_lens_transcoders.data import samples
+from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.decisions.causal import usable
-from sae_lens_transcoders.decisions.contrast import token_id
 from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.models.kinds import adapt

@@ -7,8 +7,8 @@ from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_explanation
 from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
+from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.data.rows import Source
-from sae_lens_transcoders.decisions.contrast import token_id
 from sae_lens_transcoders.models.loading import load_tokenizer
 from sae_lens_transcoders.report.pages import explain, require_unused
 from sae_lens_transcoders.transcoders.sets import TranscoderSet

@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         ("preview", _preview, "show rows of data as the model will read them"),
         ("eval", _eval, "measure a transcoder on one or more corpora"),
         ("explain", _explain, "find the vector and features that make a model predict a token"),
+        ("graph", _graph, "trace a prompt's attribution graph"),
         ("features", _features, "show where features fire, and which tokens they promote"),
     ]:
         add_flags(commands.add_parser(name, help=summary, description=summary))
@@ -151,6 +152,30 @@ def _explain(command: argparse.ArgumentParser) -> None:
     _model_and_corpus(command)
 
 
+def _graph(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--transcoders", nargs="+", required=True, help=_TRANSCODERS)
+    _k(command)
+    prompt = command.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", help="a text")
+    prompt.add_argument("--conversation", help="a JSON file with one conversation, in any shape")
+    command.add_argument("--out", required=True, help="a folder for graph.json")
+    target = command.add_mutually_exclusive_group()
+    target.add_argument(
+        "--token", help="explain its margin over its best rival (default: the likeliest tokens)"
+    )
+    target.add_argument("--vector", help="explain the stream along a vector that `explain` saved")
+    target.add_argument("--feature", help="explain a feature: LAYER:N or LAYER:N:POSITION")
+    command.add_argument("--against", help="the rival of --token")
+    command.add_argument("--max_nodes", type=int, default=1024, help="features to expand")
+    for name, default in (("node", 0.8), ("edge", 0.98)):
+        summary = f"the share of the {name}s' influence that pruning keeps (default: {default})"
+        command.add_argument(f"--{name}_threshold", type=float, default=default, help=summary)
+    command.add_argument(
+        "--check", type=int, default=0, help="ablate this many top features in the real model"
+    )
+    _model(command)
+
+
 def _features(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoders", nargs="+", help=_TRANSCODERS)
     _k(command)
@@ -164,7 +189,7 @@ def _features(command: argparse.ArgumentParser) -> None:
     _model_and_corpus(command)
 
 
-def _model_and_corpus(command: argparse.ArgumentParser) -> None:
+def _model(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--model", help="the model (default: the one in the transcoder's metadata)"
     )
@@ -180,6 +205,10 @@ def _model_and_corpus(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--model_dtype", help="the model's dtype (default: its own; float32 on CPU)"
     )
+
+
+def _model_and_corpus(command: argparse.ArgumentParser) -> None:
+    _model(command)
     command.add_argument(
         "--max_tokens",
         type=int,

@@ -1,5 +1,6 @@
 """Prompts that are given to a function directly: token ids, text or conversations."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,21 @@ def tokenize_one(prompt: Prompts, model: ModelAdapter, template_date: str | None
     if len(ids) != 1:
         raise ValueError(f"Give one prompt, not {len(ids)}.")
     return ids[mask.bool().cpu()][None]
+
+
+def token_id(tokenizer: Any, token: str | int) -> int:
+    if not isinstance(token, str):
+        token = operator.index(token)
+        if not 0 <= token < len(tokenizer):
+            raise ValueError(f"Token ids are 0 to {len(tokenizer) - 1}, not {token}.")
+        return token
+    ids = tokenizer(token, add_special_tokens=False)["input_ids"]
+    if len(ids) == 1:
+        return ids[0]
+    if token in (vocabulary := tokenizer.get_vocab()):  # Mistral's control tokens
+        return vocabulary[token]
+    pieces = [tokenizer.decode([piece]) for piece in ids]
+    raise ValueError(f"{token!r} is not one token of this model, but {pieces}.")
 
 
 def unpadded(tokens: Tensor, pad: int | None, bos: int | None, eos: int | None) -> Tensor:

@@ -4,7 +4,6 @@
 `intervene` runs the held-out pairs once, with every edit that is to be scored.
 """
 
-import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from sae_lens_transcoders.data.pairs import Pair, read_pairs
+from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.data.rows import Data
 from sae_lens_transcoders.decisions.branches import BranchRunner, Trace, Variant, linear_site
 from sae_lens_transcoders.decisions.vector import Vector
@@ -181,21 +181,6 @@ def patches(clean: Trace, layers: Sequence[int]) -> Edits:
 
 def push(values: Tensor, layer: int) -> Variant:
     return Variant(residual={layer: lambda residual: residual + values.to(residual.device)})
-
-
-def token_id(tokenizer: Any, token: str | int) -> int:
-    if not isinstance(token, str):
-        token = operator.index(token)
-        if not 0 <= token < len(tokenizer):
-            raise ValueError(f"Token ids are 0 to {len(tokenizer) - 1}, not {token}.")
-        return token
-    ids = tokenizer(token, add_special_tokens=False)["input_ids"]
-    if len(ids) == 1:
-        return ids[0]
-    if token in (vocabulary := tokenizer.get_vocab()):  # Mistral's control tokens
-        return vocabulary[token]
-    pieces = [tokenizer.decode([piece]) for piece in ids]
-    raise ValueError(f"{token!r} is not one token of this model, but {pieces}.")
 
 
 def split(pairs: Sequence[Pair], longest: int) -> tuple[list[Pair], list[Pair]]:

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -189,10 +189,19 @@ class ModelAdapter(ABC):
         logits, scale = self.unembedding(hidden), self._layout.logit_scale
         return layout.soft_capped(logits if scale == 1 else scale * logits, self.soft_cap)
 
+    def unembedding_row(self, token: int | None) -> tuple[Tensor, Tensor]:
+        """A logit's vector and bias, before any soft cap. None gives the mean over tokens."""
+        unembedding: Any = self.unembedding
+        rows = slice(None) if token is None else slice(token, token + 1)
+        weight, bias = unembedding.weight[rows], getattr(unembedding, "bias", None)
+        total = torch.stack([part.float().sum(0) for part in weight.split(4096)]).sum(0)
+        bias = total.new_zeros(()) if bias is None else bias[rows].float().mean()
+        return self._layout.logit_scale * total / len(weight), self._layout.logit_scale * bias
+
     def block(self, layer: int) -> Block:
         require_layer(layer, self.n_layers, self.name)
         module, names = self.block_modules[layer], self._layout.blocks[layer]
-        body, point = layout.block_body(module), partial(self._point, layer)
+        body, point = layout.unwrapped(module), partial(self._point, layer)
         parts = ("attention", "attention_norm", "attention_output_norm", "mlp_norm", "output_norm")
         paths = {part: getattr(names, part) for part in parts}
         y = point(names.last_projection or names.mlps[-1], "output")
@@ -217,6 +226,11 @@ class ModelAdapter(ABC):
         if key not in attributes:
             attributes.setdefault(key, make())
         return attributes[key]
+
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that depends on the weights, and so is kept only as long as this adapter."""
+        values = vars(self).setdefault("_cached", {})
+        return values[key] if key in values else values.setdefault(key, make())
 
     @contextmanager
     def exclusive_eval(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ Saved files hold fingerprints, so any change here would make them refuse their o
 import math
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from hashlib import sha256
 from typing import Any
 
@@ -38,17 +39,19 @@ def fingerprint(model: ModelAdapter, n_layers: int) -> str:
     """Of the embedding and the first `n_layers` blocks. It may lack its first part in float16."""
     samples = _samples(model, n_layers)
     is_rounded = samples[0][0].dtype == torch.float16 and _is_rounded_to_float16(samples)
-    values = "" if is_rounded else _digest(samples, _value_bits)
-    return f"{values}-{_digest(samples, torch.signbit)}-{_size(samples):.2f}"
+    values = "" if is_rounded else _digest(model, samples, _value_bits)
+    return f"{values}-{_digest(model, samples, torch.signbit)}-{_size(samples):.2f}"
 
 
 def has_fingerprint(model: ModelAdapter, n_layers: int, expected: str) -> bool:
     samples, (values, signs, size) = _samples(model, n_layers), expected.split("-", 2)
-    if values == _digest(samples, _value_bits):
+    if values == _digest(model, samples, _value_bits):
         return True
     if values and not _is_rounded_to_float16(samples):
         return False
-    return signs == _digest(samples, torch.signbit) and abs(float(size) - _size(samples)) < 0.03
+    return (
+        signs == _digest(model, samples, torch.signbit) and abs(float(size) - _size(samples)) < 0.03
+    )
 
 
 def _size(samples: Samples) -> float:
@@ -70,26 +73,32 @@ def _is_rounded_to_float16(samples: Samples) -> bool:
     )
 
 
-def _digest(samples: Samples, bits: Callable[[Tensor], Tensor]) -> str:
-    digest = sha256()
-    for part in samples:
+def _digest(model: ModelAdapter, samples: Samples, bits: Callable[[Tensor], Tensor]) -> str:
+    def as_bytes(part: list[Tensor]) -> bytes:
         # As a set, since the model classes order a block's weights differently, and a bridge has
         # copies. Without zeros, which TransformerLens gives to a model that has no biases.
         found = {bits(values).numpy().tobytes() for one in part if (values := one.float()).any()}
-        digest.update(b"".join(sorted(found)))
-    return digest.hexdigest()[:12]
+        return b"".join(sorted(found))
+
+    parts = (model.cached((bits, i), partial(as_bytes, part)) for i, part in enumerate(samples))
+    return sha256(b"".join(parts)).hexdigest()[:12]
 
 
 @torch.no_grad()
 def _samples(model: ModelAdapter, n_layers: int) -> Samples:
-    blocks = list(model.block_modules)[:n_layers]
-    if model.hugging_face is None:
-        return [
-            [_grid(model.model.W_E)],
-            *(list(_of_lens_block(block, model.family)) for block in blocks),
-        ]
-    splits = model.family in ("gpt2", "granitemoehybrid")
-    return [list(_of(part, splits)) for part in (model.embedding, *blocks)]
+    """Cached, since each transcoder of a set needs the blocks below it."""
+
+    def of(part: Any) -> list[Tensor]:
+        if model.hugging_face is not None:
+            return list(_of(part, splits=model.family in ("gpt2", "granitemoehybrid")))
+        return (
+            [_grid(part.W_E)]
+            if part is model.embedding
+            else list(_of_lens_block(part, model.family))
+        )
+
+    parts = model.embedding, *list(model.block_modules)[:n_layers]
+    return [model.cached(part, partial(of, part)) for part in parts]
 
 
 def _of(part: nn.Module, splits: bool) -> Iterator[Tensor]:

@@ -18,7 +18,7 @@ from transformer_lens.model_bridge import TransformerBridge
 from transformers import AutoTokenizer, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from sae_lens_transcoders.models.adapter import Block, CallInputs, ModelAdapter, OnStart
-from sae_lens_transcoders.models.layout import block_body
+from sae_lens_transcoders.models.layout import unwrapped
 from sae_lens_transcoders.models.points import Hook, Point, PointSide
 
 _GENERATE = inspect.unwrap(GenerationMixin.generate).__code__
@@ -123,7 +123,7 @@ class _HuggingFaceAdapter(ModelAdapter):
 
     def _point(self, layer: int, path: str, side: PointSide) -> Point:
         block = self.block_modules[layer]
-        module = block_body(block).get_submodule(path) if path else block
+        module = unwrapped(block).get_submodule(path) if path else block
         return Point(module, side, f"{self._path}.{layer}.{path}".rstrip(".") + f":{side}")
 
 
@@ -176,7 +176,7 @@ class _LensAdapter(ModelAdapter):
 
     def _point(self, layer: int, path: str, side: PointSide) -> Point:
         block = self.block_modules[layer]
-        module = block_body(block).get_submodule(path) if path else block
+        module = unwrapped(block).get_submodule(path) if path else block
         if (point := self._hook_point(block, module, side)) is None:
             return Point(module, side)
         # An SAE that is attached here has taken the hook point's place, and has no name.

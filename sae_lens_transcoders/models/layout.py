@@ -64,13 +64,13 @@ class ModelLayout:
     """What the model multiplies the unembedding's output by, before any soft cap."""
 
 
-def block_body(block: nn.Module) -> nn.Module:
-    """TransformerBridge wraps each Hugging Face block, which still holds the parts."""
-    return getattr(block, "original_component", block)
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The Hugging Face module inside a bridge's wrapper, or the module itself."""
+    return getattr(module, "original_component", module)
 
 
 def mlp_names(block: nn.Module) -> tuple[str, ...]:
-    children = dict(block_body(block).named_children())
+    children = dict(unwrapped(block).named_children())
     return tuple(name for name in MLP_NAMES if name in children)
 
 
@@ -89,7 +89,7 @@ class Recording:
         self.trunk, self.blocks, self.unembedding = trunk, blocks, unembedding
         self._seen: dict[Point, Tensor] = {}
         self.logits: Tensor | None = None
-        parts = [part for block in blocks for part in block_body(block).modules()]
+        parts = [part for block in blocks for part in unwrapped(block).modules()]
         with ExitStack() as stack, suppress(StopForward):
             for module in {*trunk.children(), *blocks, *parts, unembedding}:
                 for point in (Point(module, "input"), Point(module)):
@@ -130,7 +130,7 @@ def read(recording: Recording, residual_scale: float, soft_cap: float | None) ->
 
 
 def _read_block(recording: Recording, block: nn.Module, residual_scale: float) -> BlockLayout:
-    body = block_body(block)
+    body = unwrapped(block)
     child = body.get_submodule
     if not (mlps := mlp_names(block)) or not len(x := recording.input(child(mlps[0]))):
         raise ValueError("a block has no MLP")

@@ -96,12 +96,12 @@ def load_model(
 
 
 def _require_working_bridge() -> None:
-    """From 4.5 on, TransformerLens itself limits transformers to the releases that it can run."""
+    """From 4.5 on, TransformerLens itself limits the version of transformers."""
     lens, hugging_face = (Version(version(name)) for name in ("transformer-lens", "transformers"))
     if lens < Version("4.5") and hugging_face >= Version("5.24"):
         raise ImportError(
-            f"TransformerLens {lens}'s bridge ignores the cache of transformers {hugging_face}, and "
-            "generates wrong text. Upgrade TransformerLens, or install 'transformers<5.24'."
+            f"TransformerLens {lens}'s bridge ignores the cache of transformers {hugging_face}, "
+            "and generates wrong text. Upgrade TransformerLens, or install 'transformers<5.24'."
         )
 
 

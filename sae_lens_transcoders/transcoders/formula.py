@@ -65,4 +65,8 @@ class Formula:
 
     def decoder_rows(self, features: Tensor | slice) -> Tensor:
         """(features, d_out): what each feature writes for an activation of one."""
-        return self.W_dec[features]
+        return (
+            self.W_dec[features]
+            if isinstance(features, slice)
+            else self.W_dec.index_select(0, features)
+        )

@@ -1,0 +1,73 @@
+"""Build a prompt's attribution graph: freeze the model, choose targets, and expand features."""
+
+import operator
+
+import torch
+from torch import nn
+
+from sae_lens_transcoders.data.documents import token_texts
+from sae_lens_transcoders.data.prompts import Prompts, tokenize_one
+from sae_lens_transcoders.graphs.expansion import Expansion
+from sae_lens_transcoders.graphs.graph import scores
+from sae_lens_transcoders.graphs.linearised import LinearisedPrompt
+from sae_lens_transcoders.graphs.neuronpedia import Graph
+from sae_lens_transcoders.graphs.targets import TargetChoice, check_choice, settle
+from sae_lens_transcoders.privacy import public_name
+from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.transcoders.sets import Transcoders
+
+
+@torch.no_grad()
+def attribute(
+    model: nn.Module,
+    transcoders: Transcoders,
+    prompt: Prompts,
+    target: TargetChoice = None,
+    *,
+    max_nodes: int | None = 1024,
+    progress: bool = False,
+) -> Graph:
+    """The attribution graph of a prompt: the direct effects among its features, errors and inputs.
+
+    Args:
+        model: A TransformerBridge or a Hugging Face model.
+        transcoders: For any of its layers. The graph starts at the lowest.
+        prompt: Token ids, a text or a conversation.
+        target: By default the likeliest next tokens. Otherwise a token, a `Margin` of one token
+            over another, a `Vector`, or a feature's `Preactivation`.
+        max_nodes: How many features to expand, the most influential first. None expands all.
+        progress: Show a progress bar.
+    """
+    replacement = ReplacementModel(model, transcoders)
+    adapter, transcoders = replacement.adapter, replacement.transcoders
+    transcoders.require_some()
+    tokens = tokenize_one(prompt, adapter, transcoders.template_date)
+    ids, length = tokens[0].tolist(), tokens.shape[1]
+    if not 2 <= length <= adapter.max_positions:
+        raise ValueError(
+            f"The prompt has {length:,} tokens, and needs 2 to {adapter.max_positions:,}."
+        )
+    if max_nodes is not None and operator.index(max_nodes) < 0:
+        raise ValueError(f"max_nodes must not be negative, and is {max_nodes}.")
+    choice = check_choice(target, replacement, length)
+    with adapter.exclusive_eval():
+        linearised = LinearisedPrompt(replacement, tokens)
+    targets = settle(choice, adapter, linearised.logits, length)
+    probe, value = linearised.target_probe(targets[0])
+    (from_tokens,) = linearised.edges(probe, value, linearised.without_transcoders())
+    by_token = from_tokens.weights[0, :, 0].tolist()
+    expansion = Expansion(linearised, targets)
+    expansion.grow(max_nodes, progress)
+    merged, n_errors = expansion.finish(), length * len(linearised.sources.layers)
+    return Graph(
+        model=public_name(adapter.name),
+        n_layers=adapter.n_layers,
+        tokens=token_texts(adapter.tokenizer, ids),
+        targets=targets,
+        nodes=expansion.nodes(ids),
+        weights=expansion.weights.cpu(),
+        token_attribution=by_token + [0.0] * (length - len(by_token)),
+        n_active_features=expansion.n_active,
+        scores=scores(merged, expansion.target_weights, n_errors),
+        scores_of_expanded=scores(expansion.weights, expansion.target_weights, n_errors),
+    )
