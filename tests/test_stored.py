@@ -12,6 +12,7 @@ import sae_lens_transcoders as slt
 
 from support import tiny
 from support.corpus import conversations, prose, write_jsonl
+from support.truth import release_transcoder
 
 STORED = Path(__file__).parent / "stored"
 
@@ -96,3 +97,14 @@ def test_a_vector_loads():
 def test_the_note_in_a_converted_file_is_read():
     metadata = slt.load_transcoder(STORED / "1/converted.pt").cfg.metadata
     assert (metadata.model_name, metadata.context_size) == ("org/model", 77)
+
+
+def test_a_graph_loads_and_can_be_checked():
+    graph, model = slt.Graph.load(STORED / "1"), tiny.model("llama")
+    assert ("".join(graph.tokens), graph.targets[0].label[:3]) == ("Save", '"a"')
+    target = graph.nodes[0]
+    total = graph.weights[0].sum().item() + target.bias + target.omitted
+    assert total == pytest.approx(target.activation, abs=1e-4)
+    model.tokenizer = tiny.tokenizer()
+    transcoders = [release_transcoder(n, k=3, seed=n)[0] for n in (1, 3)]
+    assert slt.intervene(model, transcoders, graph, graph.features[0]).measured != 0

@@ -92,7 +92,7 @@ def _samples(model: ModelAdapter, n_layers: int) -> Samples:
         if model.hugging_face is not None:
             return list(_of(part, splits=model.family in ("gpt2", "granitemoehybrid")))
         return (
-            [_grid(part.W_E)]
+            [_grid(model.model.W_E)]
             if part is model.embedding
             else list(_of_lens_block(part, model.family))
         )
