@@ -11,13 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sae_lens_transcoders.graphs.frozen.parts import LowRank
 from sae_lens_transcoders.graphs.sources import Sources
 
 _NUMBERS_AT_ONCE = 2**21
 """In a group's gradient on a CPU: few enough to stay in its cache."""
 _MIN_GROUP = 16
 """On a long prompt, each group computes the attention patterns again."""
-_PADDING = 1.25
+_PADDING = 1.2
 """How much longer than its own position a node's gradient may be."""
 
 
@@ -60,7 +61,7 @@ def _groups(probes: Probes, d_model: int) -> Iterator[Tensor]:
     waiting = probes.depths.argsort(descending=True, stable=True)
     while len(waiting):
         lengths = probes.positions[waiting] + 1
-        is_near = _PADDING * lengths + 2 >= (longest := int(lengths.max()))
+        is_near = _PADDING * lengths + 1 >= (longest := int(lengths.max()))
         yield from waiting[is_near].split(max(_MIN_GROUP, budget // (longest * d_model)))
         waiting = waiting[~is_near]
 
@@ -83,23 +84,36 @@ def backward(
             gradient[torch.arange(n, end), probes.positions[n:end]] = probes.vectors[n:end]
         return end
 
+    newest: LowRank | None = None  # the gradient of the last probes to start, while it has low rank
     for layer in range((depths[0] - 1) // 2, sources.first_layer - 1, -1):
-        n, attention = join(2 * layer + 2), sources.frozen.blocks[layer].attention
-        around_attention = (
-            _through_mlp(sources, layer, gradient[:n], weights[:n], biases[:n]) if n else None
-        )
-        n_dense, n = n, join(2 * layer + 1)
+        n_before, n = n, join(2 * layer + 2)
+        at_mlp_input, skips_attention = None, False
+        if n:
+            at_mlp_input, skips_attention = _through_mlp(
+                sources, layer, gradient[:n], weights[:n], biases[:n]
+            )
+        if at_mlp_input is not None and not skips_attention:
+            gradient[:n] += at_mlp_input
+        n_old, n = n, join(2 * layer + 1)
         if watch is not None:
             watch(layer, gradient[:n])
+        attention, n_dense = sources.frozen.blocks[layer].attention, n_old
+        if newest is not None and at_mlp_input is None and n_old == n_before:
+            rows = slice(n_old - len(newest.directions), n_old)
+            n_dense = (
+                rows.start
+                if attention.backward_low_rank(newest, biases[rows], gradient[rows])
+                else n_old
+            )
         if n_dense:
             attention.backward(gradient[:n_dense], biases[:n_dense], into=gradient[:n_dense])
-        if n > n_dense:
-            new = slice(n_dense, n)
-            attention.backward_from(
-                probes.vectors[new], probes.positions[new], biases[new], gradient[new]
+        new, newest = probes.at(rows := slice(n_old, n)), None
+        if n > n_old:
+            newest = attention.backward_from(
+                new.vectors, new.positions, biases[rows], gradient[rows]
             )
-        if around_attention is not None:
-            gradient[:n_dense] += around_attention
+        if at_mlp_input is not None and skips_attention:
+            gradient[:n_old] += at_mlp_input
     join(2 * sources.first_layer)
     weights[:, :, 0] = (gradient.transpose(0, 1) @ sources.inputs[:length, :, None])[:, :, 0].T
     if sources.positional is not None:
@@ -109,10 +123,10 @@ def backward(
 
 def _through_mlp(
     sources: Sources, layer: int, gradient: Tensor, weights: Tensor, biases: Tensor
-) -> Tensor | None:
-    """Take the edges of a layer's sources, and add what flows through its MLP to the gradient.
+) -> tuple[Tensor | None, bool]:
+    """Take the edges of a layer's sources.
 
-    If the MLP reads the block's input, that part must skip the attention, and is returned instead.
+    Gives the gradient that flows through its MLP, if any, and whether that reads the block's input.
     """
     block, own = sources.frozen.blocks[layer], sources.layers.get(layer)
     site, constants = own and own.site, torch.zeros_like(biases)
@@ -132,7 +146,4 @@ def _through_mlp(
         at_x = (skip := sources.skip(layer)) and skip.backward(at_y, constants)
     at_stream = None if at_x is None else norm.backward(at_x, constants).mul_(scale)
     biases += scale * constants
-    if at_stream is None or skips_attention:
-        return at_stream
-    gradient += at_stream
-    return None
+    return at_stream, skips_attention

@@ -197,6 +197,20 @@ def test_skip_transcoders_at_other_sites_add_up(hook, name, model_folder):
     close(torch.tensor([node.activation for node in graph.features]), torch.stack(expected))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "granite", "qwen3_5_text"])
+def test_low_rank_gradients_give_the_dense_ones_edges(name, model_folder, monkeypatch):
+    model = slt.load_model(model_folder(name), "cpu")
+    transcoders = [transcoder(random_weights(seed=n), n, k=2) for n in range(4)]
+    monkeypatch.setattr(attention, "QUERY_BLOCK", 25)
+    fast = slt.attribute(model, transcoders, TOKENS, TOKEN, max_nodes=None)
+    monkeypatch.setattr(
+        attention.SoftmaxAttention, "backward_from", delta_net.GatedDeltaNet.backward_from
+    )
+    plain = slt.attribute(model, transcoders, TOKENS, TOKEN, max_nodes=None)
+    close(fast.weights, plain.weights)
+    close(*(torch.tensor([node.bias for node in graph.nodes]) for graph in (fast, plain)))
+
+
 def test_what_the_frozen_model_does_not_reproduce_is_refused(transcoders, model_folder):
     model = slt.load_model(model_folder(), "cpu", model_class_name=KINDS[0])
     projection = model.model.layers[2].self_attn.v_proj

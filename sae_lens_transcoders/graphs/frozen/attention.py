@@ -1,15 +1,16 @@
 """Softmax attention with its pattern held fixed, which makes it linear in its values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sae_lens_transcoders.graphs.frozen.parts import FrozenNorm, Projection
+from sae_lens_transcoders.graphs.frozen.parts import FrozenNorm, LowRank, Projection
 
 QUERY_BLOCK = 256
+MIN_LENGTH_OVER_RANK = 2
 Pattern = Callable[[Tensor | slice, int], Tensor]
 """From some query positions and a number of keys to the weights (heads, queries, keys)."""
 
@@ -114,9 +115,7 @@ class SoftmaxAttention:
         n_targets, length, _ = gradient.shape
         n_groups, width = self._n_value_heads, n_targets * self._d_head
         at_values = None
-        # From the last queries, which reach all keys. Earlier blocks skip the keys after them.
-        for end in range(length, 0, -QUERY_BLOCK):
-            queries = slice(max(0, end - QUERY_BLOCK), end)
+        for queries, end in _query_blocks(length):
             at_heads = self.output.backward(gradient[:, queries], bias, queries)
             at_heads = at_heads.unflatten(2, (self.n_heads, -1))
             at_heads = at_heads if heads is None else at_heads * heads[:, None, :, None]
@@ -131,17 +130,65 @@ class SoftmaxAttention:
         by_target = at_values.view(n_groups, length, n_targets, -1).permute(2, 1, 0, 3)
         self.values.backward(by_target.reshape(n_targets, length, -1), bias, into)
 
-    def backward_from(self, vectors: Tensor, positions: Tensor, bias: Tensor, into: Tensor) -> None:
+    def backward_from(
+        self, vectors: Tensor, positions: Tensor, bias: Tensor, into: Tensor
+    ) -> LowRank:
         """Each head sends one direction back, to all keys alike, so this costs almost nothing."""
-        n_targets, length, d_model = into.shape
-        n_groups, (weight, value_bias) = self._n_value_heads, self.values.folded
         at_heads = self.output.backward(vectors[:, None], bias, positions)
-        at_heads = (
-            at_heads.view(n_targets, n_groups, -1, self._d_head).transpose(0, 1).flatten(1, 2)
+        weights = self.pattern(positions, length := into.shape[1]).permute(1, 2, 0)
+        added = self._through_values(at_heads, weights[..., None], bias, into)
+        own = torch.nn.functional.one_hot(positions, length)[..., None].to(into)
+        return LowRank(
+            torch.cat([own, added.coefficients], 2),
+            torch.cat([vectors[:, None], added.directions], 1),
         )
-        directions = at_heads @ weight.view(n_groups, -1, d_model)
-        directions = directions.view(n_groups, n_targets, -1, d_model).transpose(0, 1).flatten(1, 2)
-        weights = self.pattern(positions, length).permute(1, 2, 0)
-        into.baddbmm_(weights * self.values.norm.scale[:length], directions)
-        constants = (at_heads @ value_bias.view(n_groups, -1, 1)).view(n_groups, n_targets, -1)
-        bias += (weights.sum(1) * constants.transpose(0, 1).flatten(1)).sum(1)
+
+    def backward_low_rank(self, gradient: LowRank, bias: Tensor, into: Tensor) -> bool:
+        """Each head sends each direction back, which costs less than a direction for each position."""
+        n_targets, length, rank = gradient.coefficients.shape
+        if (
+            self.output.gate is not None
+            or self.output.norm is not None
+            or length < MIN_LENGTH_OVER_RANK * rank
+        ):
+            return False
+        constants = bias.new_zeros(n_targets * rank)
+        at_heads = self.output.backward(
+            gradient.directions.flatten(0, 1)[:, None], constants, slice(1)
+        )
+        bias += (constants.view(n_targets, rank) * gradient.coefficients.sum(1)).sum(1)
+        by_position = gradient.coefficients.transpose(0, 1).flatten(1)
+        weights = into.new_zeros(self.n_heads, length, n_targets * rank)
+        for queries, end in _query_blocks(length):
+            weights[:, :end] += self.pattern(queries, end).mT @ by_position[queries]
+        weights = weights.unflatten(2, (n_targets, rank)).permute(2, 1, 0, 3)
+        self._through_values(at_heads.view(n_targets, rank, -1), weights, bias, into)
+        return True
+
+    def _through_values(
+        self, at_heads: Tensor, weights: Tensor, bias: Tensor, into: Tensor
+    ) -> LowRank:
+        """at_heads is (targets, rank, heads x d_head), and weights (targets, keys, heads, rank)."""
+        (n_targets, rank, _), n_groups = at_heads.shape, self._n_value_heads
+        by_group = (
+            at_heads.view(n_targets, rank, n_groups, -1, self._d_head)
+            .permute(2, 0, 3, 1, 4)
+            .flatten(1, 3)
+        )
+        directions, constants = (
+            (by_group @ part.view(n_groups, self._d_head, -1))
+            .unflatten(1, (n_targets, -1))
+            .transpose(0, 1)
+            .flatten(1, 2)
+            for part in self.values.folded
+        )
+        weights = weights.flatten(2)
+        bias += (weights.sum(1) * constants[..., 0]).sum(1)
+        added = LowRank(weights * self.values.norm.scale[: into.shape[1]], directions)
+        into.baddbmm_(*added)
+        return added
+
+
+def _query_blocks(length: int) -> Iterator[tuple[slice, int]]:
+    """Each with the number of keys that it sees. The last queries, which see all, come first."""
+    return ((slice(max(0, end - QUERY_BLOCK), end), end) for end in range(length, 0, -QUERY_BLOCK))

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sae_lens_transcoders.graphs.frozen.attention import HeadOutput, Values
+from sae_lens_transcoders.graphs.frozen.parts import LowRank
 
 CHUNK = 64
 
@@ -58,6 +59,9 @@ class GatedDeltaNet:
         gradient = torch.zeros_like(into)
         gradient[torch.arange(len(vectors)), positions] = vectors
         self.backward(gradient, bias, into)
+
+    def backward_low_rank(self, gradient: LowRank, bias: Tensor, into: Tensor) -> bool:
+        return False  # its gates differ by position
 
     def _through_recurrence(self, at_output: Tensor) -> Tensor:
         """Both are (heads, position, targets x d_value)."""

@@ -128,6 +128,13 @@ class LinearisedMlp:
         return sum(others, first)
 
 
+class LowRank(NamedTuple):
+    """Gradients as `coefficients` (targets, position, rank) @ `directions` (targets, rank, width)."""
+
+    coefficients: Tensor
+    directions: Tensor
+
+
 class FrozenAttention(Protocol):
     """From a block's input to what its attention adds to the residual stream."""
 
@@ -139,8 +146,16 @@ class FrozenAttention(Protocol):
     ) -> None:
         """Adds the result to `into`, which may be `gradient`. `heads` masks (targets, heads)."""
 
-    def backward_from(self, vectors: Tensor, positions: Tensor, bias: Tensor, into: Tensor) -> None:
-        """The same for gradients that are `vectors` (targets, width) at `positions` alone."""
+    def backward_from(
+        self, vectors: Tensor, positions: Tensor, bias: Tensor, into: Tensor
+    ) -> LowRank | None:
+        """The same for gradients that are `vectors` (targets, width) at `positions` alone.
+
+        `into` must hold just those. Gives its new value in low rank too, if it has that form.
+        """
+
+    def backward_low_rank(self, gradient: LowRank, bias: Tensor, into: Tensor) -> bool:
+        """The same for a gradient of low rank, if that is faster. Says whether it was done."""
 
 
 @dataclass(frozen=True)
