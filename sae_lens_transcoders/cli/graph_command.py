@@ -1,5 +1,6 @@
 import sys
 from argparse import Namespace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.graphs.attribution import attribute
 from sae_lens_transcoders.graphs.checking import intervene
+from sae_lens_transcoders.graphs.graph import require_shares
 from sae_lens_transcoders.graphs.neuronpedia import FILE, Graph, require_no_graph
 from sae_lens_transcoders.graphs.targets import Margin, Preactivation, TargetChoice
 from sae_lens_transcoders.models.loading import load_tokenizer
@@ -20,8 +22,7 @@ N_SHOWN = 10
 
 def run(args: Namespace) -> None:
     folder, prompt = require_no_graph(args.out), _prompt(args)
-    if not (0 <= args.node_threshold <= 1 and 0 <= args.edge_threshold <= 1):
-        raise ValueError("The thresholds are shares of the influence, from 0 to 1.")
+    require_shares(args.node_threshold, args.edge_threshold)
     if min(args.max_nodes, args.check) < 0:
         raise ValueError("--max_nodes and --check must not be negative.")
     transcoders = options.transcoders(args, args.transcoders)
@@ -50,9 +51,10 @@ def run(args: Namespace) -> None:
     ]
     columns = ["Feature", "Position", "Token", "Activation", "Influence"]
     if args.check:
-        columns += ["Ablated: predicted", "Ablated: measured"]
+        print(f"Ablating a feature changes the first target, {graph.targets[0].label!r}, by:")
+        columns += ["Predicted", "Measured"]
         rows = [
-            [*row, one.predicted, one.measured] for row, one in zip(rows, effects, strict=False)
+            [*row, *(one[1:] if one else (None, None))] for row, one in zip_longest(rows, effects)
         ]
     print_table(columns, rows)
     print(f"The graph is {folder / FILE}", file=sys.stderr)
@@ -68,9 +70,9 @@ def _prompt(args: Namespace) -> Any:
 def _target(args: Namespace, tokenizer: Any) -> TargetChoice:
     if args.against is not None and args.token is None:
         raise ValueError("--against goes with --token.")
-    if args.vector:
+    if args.vector is not None:
         return Vector.load(args.vector)
-    if args.feature:
+    if args.feature is not None:
         parts = args.feature.split(":")
         if len(parts) not in (2, 3) or not all(
             part.removeprefix("-").isdecimal() for part in parts
@@ -95,6 +97,6 @@ def _print(graph: Graph) -> None:
     n_edges, (replacement, completeness) = int(graph.weights.count_nonzero()), graph.scores
     print(
         f"After pruning: {len(graph.features):,} of {graph.n_active_features:,} active features, "
-        f"and {n_edges:,} edges. With unexpanded features counted as error, the replacement score "
-        f"is {replacement:.2f} and completeness is {completeness:.2f}."
+        f"and {n_edges:,} edges. Before it, with unexpanded features counted as error, the "
+        f"replacement score is {replacement:.2f} and completeness is {completeness:.2f}."
     )

@@ -1,7 +1,7 @@
 """Prompts that are given to a function directly: token ids, text or conversations."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -81,13 +81,14 @@ def _refuse_left_padding(tokens: Tensor, pad: int | None, bos: int | None, eos: 
     n_leading = (tokens == (-1 if pad is None else pad)).cummin(1).values.sum(1)
     if n_leading.any() and not (pad in (bos, eos) and (n_leading == 1).all()):
         raise ValueError(
-            "A row starts with padding. Pass `attention_mask`, or take the padding off."
+            "A row starts with padding. Take it off, or give `read_features` an `attention_mask`."
         )
 
 
 def _each(prompts: Any) -> Sequence[Any]:
     is_turns = is_list_of_turns(prompts) and not any("messages" in one for one in prompts)
     is_one = isinstance(prompts, str | Mapping) or is_turns or _is_ids(prompts)
+    is_one = is_one or not isinstance(prompts, Iterable)
     return [prompts] if is_one else list(prompts)
 
 
@@ -108,4 +109,8 @@ def _ids(prompt: Any, model: ModelAdapter, template_date: str | None) -> Tensor:
             prompt = read_document(row, pair_template(model.tokenizer, template_date)).tokens
     if not (ids := torch.as_tensor(prompt).flatten().cpu()).numel() or ids.is_floating_point():
         raise ValueError("A prompt is empty, or its token ids are not integers.")
+    if ids.min() < 0 or ids.max() >= model.vocabulary_size:
+        raise ValueError(
+            f"Token ids are 0 to {model.vocabulary_size - 1}, not {ids.min()} to {ids.max()}."
+        )
     return ids.long()

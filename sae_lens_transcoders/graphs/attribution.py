@@ -11,7 +11,7 @@ from sae_lens_transcoders.graphs.expansion import Expansion
 from sae_lens_transcoders.graphs.graph import scores
 from sae_lens_transcoders.graphs.linearised import LinearisedPrompt
 from sae_lens_transcoders.graphs.neuronpedia import Graph
-from sae_lens_transcoders.graphs.targets import TargetChoice, check_choice, settle
+from sae_lens_transcoders.graphs.targets import TargetChoice, check_choice, resolve_targets
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.transcoders.sets import Transcoders
@@ -52,22 +52,22 @@ def attribute(
     choice = check_choice(target, replacement, length)
     with adapter.exclusive_eval():
         linearised = LinearisedPrompt(replacement, tokens)
-    targets = settle(choice, adapter, linearised.logits, length)
-    probe, value = linearised.target_probe(targets[0])
-    (from_tokens,) = linearised.edges(probe, value, linearised.without_transcoders())
-    by_token = from_tokens.weights[0, :, 0].tolist()
+    targets = resolve_targets(choice, adapter, linearised.logits, length)
+    by_token = linearised.token_attribution(targets[0])
+    linearised.keep_only_graph()
     expansion = Expansion(linearised, targets)
     expansion.grow(max_nodes, progress)
-    merged, n_errors = expansion.finish(), length * len(linearised.sources.layers)
+    (weights, merged), n_errors = expansion.weights(), length * len(linearised.sources.layers)
     return Graph(
         model=public_name(adapter.name),
         n_layers=adapter.n_layers,
         tokens=token_texts(adapter.tokenizer, ids),
         targets=targets,
-        nodes=expansion.nodes(ids),
-        weights=expansion.weights.cpu(),
+        nodes=expansion.nodes(ids, weights),
+        weights=weights.cpu(),
         token_attribution=by_token + [0.0] * (length - len(by_token)),
         n_active_features=expansion.n_active,
+        error_norms=linearised.error_norms,
         scores=scores(merged, expansion.target_weights, n_errors),
-        scores_of_expanded=scores(expansion.weights, expansion.target_weights, n_errors),
+        scores_of_expanded=scores(weights, expansion.target_weights, n_errors),
     )

@@ -1,5 +1,6 @@
 """Check a graph by intervening: change nodes in the real model, beside what the graph predicts."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from sae_lens_transcoders.graphs.graph import BaseGraph, Node
+from sae_lens_transcoders.graphs.graph import BaseGraph, Edge, Node
 from sae_lens_transcoders.graphs.linearised import LinearisedPrompt
 from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.models.points import Point
@@ -53,6 +54,8 @@ def intervene(
         target: Which of the graph's targets to measure.
         progress: Show a progress bar.
     """
+    if isinstance(groups, str | Edge):
+        raise ValueError(f"Give nodes, such as `graph.features[0]`, not {groups!r:.60}.")
     if isinstance(groups, Node):
         return intervene(model, transcoders, graph, [groups], factor, target=target)[0]
     named = groups if isinstance(groups, Mapping) else dict(enumerate(groups))
@@ -60,6 +63,9 @@ def intervene(
     if not 0 <= target < len(graph.targets) or not torch.isfinite(torch.tensor(factor)):
         raise ValueError(f"Give a finite factor, and a target from 0 to {len(graph.targets) - 1}.")
     replacement = ReplacementModel(model, transcoders)
+    if replacement.adapter.dtype.itemsize == 2:
+        advice = "Load it with compute_in_float32=True to measure small effects."
+        warnings.warn(f"The model computes in 16 bits. {advice}", stacklevel=2)
     first = min((node.position for group in members.values() for node in group), default=0)
     with replacement.adapter.exclusive_eval():
         run = _RealRun(replacement, graph, target, first)
@@ -113,9 +119,9 @@ class _RealRun:
             replacement.adapter,
         )
         self._sources = LinearisedPrompt.for_graph(replacement, graph).sources
-        self._first = min(first, self._target.position) if prefix.can_run_in_parts(model) else 0
-        ids = graph.token_ids
-        self._first *= len(ids) - self._first <= prefix.MAX_EXTENSION
+        ids, first = graph.token_ids, min(first, self._target.position)
+        is_near_end = len(ids) - first <= prefix.MAX_EXTENSION
+        self._first = first if is_near_end and prefix.can_run_in_parts(model) else 0
         state = prefix.extended(model, None, ids[: self._first])
         self._forward = partial(
             prefix.logits_after, model, state, torch.tensor([ids[self._first :]])

@@ -17,7 +17,7 @@ from sae_lens_transcoders.graphs.sources import Sources
 _NUMBERS_AT_ONCE = 2**21
 """In a group's gradient on a CPU: few enough to stay in its cache."""
 _MIN_GROUP = 16
-"""On a long prompt, each group computes the attention patterns again."""
+"""The fewest probes in a group, since on a long prompt each recomputes the attention patterns."""
 _PADDING = 1.2
 """How much longer than its own position a node's gradient may be."""
 
@@ -26,7 +26,7 @@ class Probes(NamedTuple):
     """Nodes as affine functions of the residual stream. All fields have one row for each."""
 
     depths: Tensor
-    """2 L before block L, and 2 L + 1 after its attention."""
+    """Counted in half blocks: 2L is block L's input, and 2L + 1 follows its attention."""
     positions: Tensor
     vectors: Tensor
     biases: Tensor
@@ -35,7 +35,7 @@ class Probes(NamedTuple):
         return Probes(*(field[index] for field in self))
 
     @classmethod
-    def joined(cls, parts: list["Probes"]) -> "Probes":
+    def cat(cls, parts: list["Probes"]) -> "Probes":
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -45,7 +45,7 @@ class Edges(NamedTuple):
     probes: Tensor
     """Which ones."""
     weights: Tensor
-    """(probes, positions, columns), for the corner of `Sources` that any of them can see."""
+    """(probes, positions, columns), only for the sources that come before these probes."""
     biases: Tensor
     """(probes,): the sum of all constant terms. With the edges, it adds up to the probe's value."""
 
@@ -131,10 +131,8 @@ def _through_mlp(
     block, own = sources.frozen.blocks[layer], sources.layers.get(layer)
     site, constants = own and own.site, torch.zeros_like(biases)
     output_norm, scale = sources.writer(layer)
-    at_y, at_x = (
-        gradient if output_norm is None else output_norm.backward(gradient, constants),
-        None,
-    )
+    at_y = gradient if output_norm is None else output_norm.backward(gradient, constants)
+    at_x = None
     norm, skips_attention = sources.reader(layer) if site else (block.mlp_norm, block.is_parallel)
     if own is None:
         assert block.mlp is not None
@@ -143,7 +141,8 @@ def _through_mlp(
         sources.add_edges(layer, at_y, scale, weights)
     if site:
         constants += at_y.sum(1) @ sources.transcoders.at(layer).b_dec.to(at_y)
-        at_x = (skip := sources.skip(layer)) and skip.backward(at_y, constants)
+        if (skip := sources.skip(layer)) is not None:
+            at_x = skip.backward(at_y, constants)
     at_stream = None if at_x is None else norm.backward(at_x, constants).mul_(scale)
     biases += scale * constants
     return at_stream, skips_attention

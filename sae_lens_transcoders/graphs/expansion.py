@@ -15,7 +15,7 @@ from sae_lens_transcoders.graphs.targets import Target
 
 N_ROUNDS = 4
 """After each, influence is computed again, and the features behind the new ones can be chosen."""
-MAX_WEIGHTS = 2**30
+MAX_EDGES, MAX_EDGES_OF_ALL_FEATURES = 2**32, 2**30
 
 
 class Expansion:
@@ -31,34 +31,35 @@ class Expansion:
         self.target_weights = self._values.new_tensor([target.weight for target in targets])
         self.n_active = int(self._activations.count_nonzero())
         probes, values = zip(*map(prompt.target_probe, targets), strict=True)
-        self._add_rows(Probes.joined(list(probes)), torch.cat(values))
+        self._add_rows(Probes.cat(list(probes)), torch.cat(values))
 
     def grow(self, max_nodes: int | None, progress: bool) -> None:
         wanted = self.n_active if max_nodes is None else min(max_nodes, self.n_active)
-        if wanted * self._features.numel() > MAX_WEIGHTS * (1 if max_nodes is None else 4):
+        if wanted * self._features.numel() > (
+            MAX_EDGES_OF_ALL_FEATURES if max_nodes is None else MAX_EDGES
+        ):
             raise ValueError(
                 f"{wanted:,} nodes with {self._features.numel():,} possible sources each would not "
                 "fit in memory. Lower `max_nodes`."
             )
-        if wanted == self.n_active:
-            return self._expand(*self._activations.nonzero(as_tuple=True))
         with tqdm(desc="Expanding", total=wanted, unit="feature", disable=not progress) as bar:
             while n_left := wanted - len(self._positions):
-                found = self._influence_of_sources() * (self._activations != 0)
+                found = (self._activations != 0).float()
+                if wanted < self.n_active:
+                    found *= self._influence_of_sources()
                 found[self._positions, self._columns] = 0
                 n_new = min(n_left, math.ceil(wanted / N_ROUNDS), int(found.count_nonzero()))
                 if not n_new:
                     break
                 self._expand(*torch.unravel_index(found.flatten().topk(n_new).indices, found.shape))
                 bar.update(n_new)
-        return None
 
-    def nodes(self, token_ids: list[int]) -> list[Node]:
-        """In the order of `Graph`."""
+    def nodes(self, token_ids: list[int], weights: Tensor) -> list[Node]:
+        """In the order of a graph's, whose `weights` these are."""
         sources, n_targets = self._sources, len(self._targets)
         biases = self._by_row([edges.biases for edges in self._edges]).tolist()
         totals = self._by_row([edges.weights.sum((1, 2)) for edges in self._edges])
-        omitted, values = (totals - self.weights.sum(1)).tolist(), self._values.tolist()
+        omitted, values = (totals - weights.sum(1)).tolist(), self._values.tolist()
         places: list[Any] = [
             ("target", t.layer, t.position, i) for i, t in enumerate(self._targets)
         ]
@@ -80,12 +81,12 @@ class Expansion:
         inputs = enumerate(zip(token_ids, sources.inputs.norm(dim=1).tolist(), strict=True))
         return nodes + [Node("input", sources.first_layer, at, *one) for at, one in inputs]
 
-    def finish(self) -> Tensor:
-        """Sets `weights` (rows, nodes). Gives them with unexpanded features added to the errors."""
+    def weights(self) -> tuple[Tensor, Tensor]:
+        """The edges (rows, nodes), and a copy in which unexpanded features count as error."""
         length, n_rows, n_layers = len(self._features), len(self._values), len(self._starts)
-        self.weights = self._values.new_zeros(n_rows, n_rows + (n_layers + 1) * length)
-        self.weights[:, :n_rows] = self._among_rows()
-        others, merged = self.weights[:, n_rows:].unflatten(1, (-1, length)), self.weights.clone()
+        found = self._values.new_zeros(n_rows, n_rows + (n_layers + 1) * length)
+        found[:, :n_rows] = self._among_rows()
+        others, merged = found[:, n_rows:].unflatten(1, (-1, length)), found.clone()
         merged_others = merged[:, n_rows:].unflatten(1, (-1, length))
         columns = torch.cat([self._starts, self._starts.new_zeros(1)])
         is_other = torch.ones_like(self._activations).index_put_(
@@ -102,7 +103,7 @@ class Expansion:
             others[rows[:, None], seen, :n_positions] = weights[:, :, columns[seen]].mT
             summed = (weights * is_other[:n_positions, :n_columns]) @ to_owner[:n_columns]
             merged_others[rows, :, :n_positions] = summed.mT
-        return merged
+        return found, merged
 
     def _layers_of(self, columns: Tensor) -> Tensor:
         layers = columns.new_tensor(list(self._sources.layers))
@@ -118,9 +119,7 @@ class Expansion:
             found.append(self._prompt.feature_probes(layer, own, self._features[own, slots]))
         self._positions = torch.cat([self._positions, positions])
         self._columns = torch.cat([self._columns, columns])
-        self._add_rows(
-            Probes.joined([one[0] for one in found]), torch.cat([one[1] for one in found])
-        )
+        self._add_rows(Probes.cat([one[0] for one in found]), torch.cat([one[1] for one in found]))
 
     def _add_rows(self, probes: Probes, values: Tensor) -> None:
         found = self._prompt.edges(probes, values)

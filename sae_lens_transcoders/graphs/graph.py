@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import isclose
 from typing import Literal, NamedTuple, Self
 
 import torch
@@ -11,6 +12,8 @@ from sae_lens_transcoders.graphs.targets import Target
 
 
 class Node(NamedTuple):
+    """A target, a feature, an error or an input, at one layer and position."""
+
     kind: Literal["target", "feature", "error", "input"]
     layer: int
     position: int
@@ -34,7 +37,7 @@ class Scores(NamedTuple):
     replacement: float
     """The share of the influence on the targets that starts at inputs, and not at errors."""
     completeness: float
-    """The share of the nodes' inputs that is not error, weighted by each node's influence."""
+    """The share of the nodes' incoming edges that is not error, weighted by their influence."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,10 +59,12 @@ class BaseGraph:
     token_attribution: list[float]
     """For each token, its effect on the first target through the whole model, made linear."""
     n_active_features: int
+    error_norms: list[tuple[int, float]]
+    """Each transcoder's layer and the size of its errors, by which it is recognised later."""
     scores: Scores
     """Of the graph before pruning. Features that were not expanded count as error."""
     scores_of_expanded: Scores
-    """The same without those features, as in circuit-tracer. It flatters a small graph."""
+    """The same without those features, as in circuit-tracer."""
 
     @property
     def features(self) -> list[Node]:
@@ -79,9 +84,12 @@ class BaseGraph:
 
     def index(self, node: Node) -> int:
         """Its place in `nodes`, also for a node from this graph before or after pruning."""
-        if not isinstance(node, Node) or node[:4] not in self._indices:
+        index = self._indices.get(node[:4]) if isinstance(node, Node) else None
+        if index is None or not isclose(
+            node.activation, self.nodes[index].activation, rel_tol=1e-3, abs_tol=1e-4
+        ):
             raise ValueError(f"{node!r:.100} is not a node of this graph.")
-        return self._indices[node[:4]]
+        return index
 
     def edges_into(self, node: Node, n: int | None = 10) -> list[Edge]:
         """The n strongest, or with None all."""
@@ -97,8 +105,7 @@ class BaseGraph:
 
         Features and errors that are left without outputs go too, as do features without inputs.
         """
-        if not (0 <= node_threshold <= 1 and 0 <= edge_threshold <= 1):
-            raise ValueError("The thresholds are shares of the influence, from 0 to 1.")
+        require_shares(node_threshold, edge_threshold)
         n_rows = len(self.weights)
         is_fixed = torch.tensor([node.kind in ("target", "input") for node in self.nodes])
         kept = (is_fixed | _among_largest(self.influence, node_threshold)).nonzero()[:, 0]
@@ -131,6 +138,11 @@ class BaseGraph:
         )
 
 
+def require_shares(*thresholds: float) -> None:
+    if not all(0 <= threshold <= 1 for threshold in thresholds):
+        raise ValueError("The thresholds are shares of the influence, from 0 to 1.")
+
+
 def normalised(weights: Tensor) -> Tensor:
     """Absolute edges, as shares of all that enter the same node."""
     sizes = weights.abs()
@@ -142,9 +154,9 @@ def influence(shares: Tensor, target_weights: Tensor, include_targets: bool = Fa
     total = shares.new_zeros(len(shares))
     total[: len(target_weights)] = target_weights
     step = total
-    while (
-        step := step @ shares[:, : len(shares)]
-    ).any():  # no path is longer than the model is deep
+    for _ in range(len(shares)):
+        if not (step := step @ shares[:, : len(shares)]).any():  # past the longest path
+            break
         total = total + step
     found = total @ shares
     if include_targets:
@@ -171,6 +183,7 @@ def _among_largest(values: Tensor, share: float) -> Tensor:
 
 
 def _connected(has_edge: Tensor, is_fixed: Tensor) -> Tensor:
+    """The nodes that are left once all dead ends have been dropped, one after another."""
     links, alive = has_edge.float(), torch.ones_like(is_fixed)
     while True:
         still = alive[: len(links)].float() @ links > 0

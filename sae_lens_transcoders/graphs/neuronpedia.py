@@ -17,6 +17,7 @@ _PLAIN_FIELDS = (
     "n_layers",
     "token_attribution",
     "n_active_features",
+    "error_norms",
     "scores",
     "scores_of_expanded",
 )

@@ -1,8 +1,8 @@
 """Everything that writes into the residual stream of a frozen model: inputs, features and errors.
 
 They are numbered by position and column. Column 0 is the input. Each layer then has one column for
-its error, and as many for features as its busiest position needs. So the sources of any node are a
-corner of this table: the positions up to its own, and the columns of the layers below it.
+its error, and as many for features as its busiest position needs. So a node's sources are the first
+positions, up to its own, and the first columns, those of the layers below it.
 """
 
 from collections.abc import Iterator
@@ -19,8 +19,8 @@ from sae_lens_transcoders.replacement.model import Reading, ReplacementModel
 from sae_lens_transcoders.replacement.sites import Site
 from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
-_ROWS_AT_ONCE = 2**19
-"""The most numbers of decoder rows that are gathered at one time."""
+_MAX_GATHERED_NUMBERS = 2**19
+"""In the decoder rows that are gathered at one time."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ class LayerSources:
 
 
 class Sources:
+    """The table of sources from `first_layer` up. It completes the errors in `layers`."""
+
     def __init__(
         self,
         frozen: FrozenModel,
@@ -118,7 +120,7 @@ class Sources:
             own, first = self.layers[source], self.error_columns[source] + 1
             if not (n_slots := own.features.shape[1]):
                 continue
-            step = max(1, _ROWS_AT_ONCE // (n_slots * self.inputs.shape[1]))
+            step = max(1, _MAX_GATHERED_NUMBERS // (n_slots * self.inputs.shape[1]))
             for part in (slice(at, min(length, at + step)) for at in range(0, length, step)):
                 features = own.features[part].flatten().to(self.transcoders.at(source).device)
                 rows = self.transcoders.decoder_rows(source, features, layer).to(self.inputs)

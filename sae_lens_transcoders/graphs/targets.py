@@ -102,14 +102,15 @@ def check_choice(choice: TargetChoice, replacement: ReplacementModel, length: in
                 )
             values = tuple(choice.direction.tolist())
             return Target("direction", "The vector", choice.layer, length - 1, direction=values)
-    if not isinstance(choice, str | None) and getattr(choice, "ndim", not isinstance(choice, int)):
+    is_id = type(choice) is int or getattr(choice, "ndim", None) == 0
+    if not (is_id or isinstance(choice, str | None)):
         raise ValueError(
             f"A target is a token, a `Margin`, a `Preactivation` or a `Vector`, not {choice!r:.60}."
         )
     return None if choice is None else token_id(model.tokenizer, choice)
 
 
-def settle(checked: Any, model: ModelAdapter, logits: Tensor, length: int) -> list[Target]:
+def resolve_targets(checked: Any, model: ModelAdapter, logits: Tensor, length: int) -> list[Target]:
     """`checked` is from `check_choice`, and `logits` (vocabulary,) are at the last position."""
     probabilities = logits.float().softmax(0)
 

@@ -88,6 +88,7 @@ class ModelAdapter(ABC):
     family: str | None
     """The `model_type` of its Hugging Face text config."""
     d_model: int
+    vocabulary_size: int
     max_positions: int
     residual_scale: float = 1.0
     soft_cap: float | None

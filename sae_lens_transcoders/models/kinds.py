@@ -66,6 +66,7 @@ class _HuggingFaceAdapter(ModelAdapter):
         self.model, self.hugging_face, config = model, plain, plain.config.get_text_config()
         self.name, self.family = plain.config.name_or_path or "", config.model_type
         self.d_model, self.max_positions = config.hidden_size, max_positions(config)
+        self.vocabulary_size = config.vocab_size
         self.residual_scale = getattr(config, "residual_multiplier", 1.0)
         self.soft_cap = getattr(
             config, "final_logit_softcapping", getattr(config, "logits_soft_cap", None)
@@ -217,6 +218,7 @@ class _HookedTransformerAdapter(_LensAdapter):
         self.hugging_face, cfg = None, model.cfg
         self.name, self.family = cfg.model_name, family_of_class(cfg.original_architecture)
         self.d_model, self.max_positions = cfg.d_model, cfg.n_ctx
+        self.vocabulary_size = cfg.d_vocab
         self.soft_cap = max(0, cfg.output_logits_soft_cap)
         self.embedding, self.unembedding = model.embed, model.unembed
         self.block_modules = model.blocks

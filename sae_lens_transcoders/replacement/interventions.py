@@ -108,7 +108,10 @@ def _by_amounts(
     positions: Positions,
     make: Callable[[Tensor, Tensor], FeatureEdit],
 ) -> list[Hook]:
-    def edit_of(numbers: Tensor, table: Tensor, mask: Tensor) -> FeatureEdit:
+    def edit_of(numbers: Tensor, layer: int, mask: Tensor) -> FeatureEdit:
+        # A tensor is read in each pass, so that an optimiser can change it in place.
+        has_tensors = any(isinstance(amount, Tensor) for amount in named[layer].values())
+        table = _table(named[layer]) if has_tensors else tables[layer]
         if len(table) not in (1, len(mask)):
             raise ValueError(
                 f"There are amounts for {len(table)} rows, but the batch has {len(mask)}. "
@@ -121,7 +124,7 @@ def _by_amounts(
     named = replacement.transcoders.by_layer(amounts, all(isinstance(v, Mapping) for v in values))
     tables = {layer: _table(own) for layer, own in named.items()}
     edits = {
-        layer: (numbers, partial(edit_of, numbers, tables[layer]))
+        layer: (numbers, partial(edit_of, numbers, layer))
         for layer, numbers in replacement.transcoders.features(named).items()
     }
     return _hooks(replacement, edits, positions)

@@ -251,9 +251,10 @@ def test_a_smaller_graph_has_the_same_edges_and_the_strongest_features(llama, tr
     assert whole.scores == pytest.approx(whole.scores_of_expanded)
 
     merged = whole.weights[places[:41]].clone()
+    error_at = {(n.layer, n.position): i for i, n in enumerate(whole.nodes) if n.kind == "error"}
     for index, node in enumerate(whole.nodes):
         if node.kind == "feature" and index not in places:
-            merged[:, whole.index(node._replace(kind="error", number=-1))] += merged[:, index]
+            merged[:, error_at[node.layer, node.position]] += merged[:, index]
     shares = (sizes := merged[:, places].abs()) / sizes.sum(1, keepdim=True)
     square = torch.cat([shares, torch.zeros(len(places) - 41, len(places))])
     reach = torch.linalg.inv(torch.eye(len(places)) - square)[0]
@@ -385,6 +386,7 @@ def test_a_saved_graph_is_neuronpedias_and_loads_back(llama, transcoders):
     ("prompt", "target", "complaint"),
     [
         ([5], None, "needs 2 to 512"),
+        ([5, 9999], None, "ids are 0 to 263"),
         (TOKENS.repeat(2, 1), None, "one prompt"),
         (SHORT, "two", "not one token"),
         (SHORT, slt.Margin(3, 3), "two different"),
@@ -399,11 +401,28 @@ def test_refusals(prompt, target, complaint, llama, transcoders):
         slt.attribute(llama, transcoders, prompt, target)
 
 
-def test_a_graph_is_not_checked_with_other_transcoders(llama, transcoders):
-    graph = slt.attribute(llama, transcoders, SHORT, max_nodes=30)
-    for others in (transcoders[1:], [transcoders[0], transcoder(random_weights(seed=7), 3, 4)]):
+def test_a_graph_is_not_checked_with_other_transcoders_or_nodes(llama, transcoders):
+    graph = slt.attribute(llama, transcoders, SHORT, max_nodes=0)
+    negated = transcoder(WEIGHTS[3] | {"W_dec": -WEIGHTS[3]["W_dec"]}, 3, 4)
+    extra = transcoder(random_weights(seed=7), 2, 4)
+    for others in (transcoders[:1], [transcoders[0], negated], [*transcoders, extra]):
         with pytest.raises(ValueError, match="another model or other transcoders"):
-            slt.intervene(llama, others, graph, graph.features[0])
+            slt.intervene(llama, others, graph, graph.nodes[-1])
+    with pytest.raises(ValueError, match="is not a node of this graph"):
+        graph.edges_into(slt.attribute(llama, transcoders, SHORT, TOKEN, max_nodes=0).nodes[0])
+
+
+@pytest.mark.parametrize("name", ["granite", "qwen3_5_text"])
+def test_bf16_weights_add_up_in_float32(name, transcoders, model_folder):
+    halves = [one.to(torch.bfloat16) for one in transcoders]
+    wide = slt.load_model(model_folder(name), "cpu", "bfloat16", compute_in_float32=True)
+    graph = slt.attribute(wide, halves, SHORT, TOKEN, max_nodes=30)
+    assert_adds_up(graph)
+    narrow = slt.load_model(model_folder(name), "cpu", "bfloat16", compute_in_float32=False)
+    rough = slt.attribute(narrow, halves, SHORT, TOKEN, max_nodes=30)
+    assert rough.token_attribution == pytest.approx(graph.token_attribution, abs=0.1)
+    with pytest.warns(UserWarning, match="compute_in_float32"):
+        slt.intervene(narrow, halves, rough, rough.features[0])
 
 
 def test_the_command(model_folder, llama, transcoders, capsys):

@@ -130,11 +130,18 @@ def test_threads_inside_one_hooked_block_each_have_their_own_pass(model):
         close(got, by_hand(lambda x, y: push(x, formula(weights, x, 8)), prompt))
 
 
+def test_an_amount_that_is_changed_in_place_takes_effect(llama):
+    (transcoder, weights), amount = release_transcoder(), torch.tensor(1.0)
+    with slt.hooked(llama, slt.steer(llama, transcoder, {3: amount})):
+        amount += 3
+        close(llama(TOKENS).logits, by_hand(lambda x, y: y + 4 * weights["W_dec"][3]))
+
+
 def test_left_padding_needs_its_mask(model):
     transcoder, weights = release_transcoder()
     tokens = TOKENS.clone()
     tokens[1, :4] = tiny.PAD
-    with pytest.raises(ValueError, match=r"starts with padding\. Pass `attention_mask`"):
+    with pytest.raises(ValueError, match=r"starts with padding.*`attention_mask`"):
         slt.read_features(model, transcoder, tokens)
     code = slt.read_features(model, transcoder, tokens, attention_mask=tokens != tiny.PAD).code
     alone = activations(weights, mlp_pairs(tiny.model("llama"), tokens[1:, 4:])[0][0], 8)

@@ -58,17 +58,15 @@ class HeadOutput:
 
     def backward(self, gradient: Tensor, bias: Tensor, positions: Tensor | slice) -> Tensor:
         """`positions` are those of the gradient's second axis, or else one for each target."""
-        own_bias, index = (
-            torch.zeros_like(bias),
-            positions if isinstance(positions, slice) else positions[:, None],
-        )
+        own_bias = torch.zeros_like(bias)
         if self.norm is not None:
-            own_bias += gradient.sum(1) @ self.norm.shift
-            gradient = self.norm.fold(gradient) * self.norm.scale[index]
+            gradient = self.norm.backward(gradient, own_bias, positions)
         at_heads = self.projection.backward(gradient, own_bias)
         bias += self.residual_scale * own_bias
         if self.gate is not None:
-            at_heads *= self.gate[index]
+            at_heads *= (
+                self.gate[positions] if isinstance(positions, slice) else self.gate[positions, None]
+            )
         return at_heads if self.residual_scale == 1 else at_heads.mul_(self.residual_scale)
 
 
@@ -87,7 +85,7 @@ class Values:
         return self.norm.fold(weight), shift if bias is None else shift + bias.to(shift)
 
     def backward(self, gradient: Tensor, bias: Tensor, into: Tensor) -> None:
-        """Uses up `gradient`."""
+        """Overwrites `gradient`."""
         weight, own_bias = self.folded
         bias += gradient.sum(1) @ own_bias
         gradient *= self.norm.scale[: gradient.shape[1]]
@@ -144,7 +142,7 @@ class SoftmaxAttention:
         )
 
     def backward_low_rank(self, gradient: LowRank, bias: Tensor, into: Tensor) -> bool:
-        """Each head sends each direction back, which costs less than a direction for each position."""
+        """Each head sends each direction back, which is less work than each position's own."""
         n_targets, length, rank = gradient.coefficients.shape
         if (
             self.output.gate is not None

@@ -80,16 +80,18 @@ class FrozenNorm:
         """Without the shift."""
         return self._centred(x) * self.scale[positions] * self.gain
 
-    def backward(self, gradient: Tensor, bias: Tensor, positions: Tensor | None = None) -> Tensor:
-        """With `positions` (targets,), each target's gradient (1, width) is at its own one."""
+    def backward(
+        self, gradient: Tensor, bias: Tensor, positions: Tensor | slice | None = None
+    ) -> Tensor:
+        """`positions` are those of the gradient's second axis, or else one for each target."""
         bias += gradient.sum(1) @ self.shift
-        scale = (
-            self.scale[: gradient.shape[1]] if positions is None else self.scale[positions, None]
+        index = positions[:, None] if isinstance(positions, Tensor) else positions
+        return self.fold(gradient).mul_(
+            self.scale[slice(gradient.shape[1]) if index is None else index]
         )
-        return self.fold(gradient).mul_(scale)
 
     def fold(self, rows: Tensor) -> Tensor:
-        """Rows that read the output, as rows that read the input, less each position's scale."""
+        """Fold the gain and the centring into weight rows. The caller applies the scale."""
         return self._centred(rows * self.gain)
 
     def _centred(self, x: Tensor) -> Tensor:
@@ -129,7 +131,7 @@ class LinearisedMlp:
 
 
 class LowRank(NamedTuple):
-    """Gradients as `coefficients` (targets, position, rank) @ `directions` (targets, rank, width)."""
+    """`coefficients` (targets, position, rank) @ `directions` (targets, rank, width)."""
 
     coefficients: Tensor
     directions: Tensor
