@@ -14,10 +14,8 @@ from sae_lens_transcoders.decisions.vector import Vector, add_vector
 from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
-from sae_lens_transcoders.graphs.attribution import attribute
 from sae_lens_transcoders.graphs.checking import intervene
 from sae_lens_transcoders.graphs.heads import split_edge
-from sae_lens_transcoders.graphs.neuronpedia import Graph
 from sae_lens_transcoders.graphs.targets import Margin, Preactivation
 from sae_lens_transcoders.models.identity import allow_other_model
 from sae_lens_transcoders.models.loading import load_model
@@ -32,7 +30,15 @@ from sae_lens_transcoders.replacement.interventions import (
 from sae_lens_transcoders.replacement.model import hooked
 from sae_lens_transcoders.replacement.reading import read_features
 from sae_lens_transcoders.replacement.splicing import splice
-from sae_lens_transcoders.report.pages import explain, profile_features, trace_circuit
+from sae_lens_transcoders.report.pages import (
+    FeatureIndex,
+    Graph,
+    attribute,
+    explain,
+    index_features,
+    profile_features,
+    trace_circuit,
+)
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,
     ReLUTrainingTranscoderConfig,

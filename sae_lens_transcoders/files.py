@@ -34,6 +34,13 @@ def refuse_lfs_pointer(file: Path) -> None:
             )
 
 
+def require_empty(folder: str | Path) -> Path:
+    folder = Path(folder).expanduser()
+    if folder.is_file() or any(not entry.name.startswith(PARTIAL) for entry in folder.glob("*")):
+        raise FileExistsError(f"{folder} exists and is not empty. Name another.")
+    return folder
+
+
 def numbered(path: Path) -> Iterator[Path]:
     """`path`, `path-1`, `path-2` and so on."""
     yield path

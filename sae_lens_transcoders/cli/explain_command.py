@@ -23,6 +23,7 @@ def run(args: Namespace) -> None:
     token = token_id(tokenizer, args.token)
     if args.data:
         Source.of(args.data).try_reading()
+    index = options.index(args, transcoders)
     result = explain(
         options.model(args, transcoders, exact=True),
         pairs,
@@ -34,6 +35,7 @@ def run(args: Namespace) -> None:
         n_examples=args.examples,
         data=args.data,
         max_tokens=args.data and options.max_tokens(args, args.data),
+        index=index,
         progress=True,
     )
     report = options.save_report(args, result)

@@ -10,27 +10,29 @@ from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.files import save_under_free_name
-from sae_lens_transcoders.graphs.attribution import attribute
 from sae_lens_transcoders.graphs.checking import intervene
 from sae_lens_transcoders.graphs.graph import require_shares
-from sae_lens_transcoders.graphs.neuronpedia import FILE, Graph, require_no_graph
+from sae_lens_transcoders.graphs.neuronpedia import FILE
 from sae_lens_transcoders.graphs.targets import Margin, Preactivation, TargetChoice
 from sae_lens_transcoders.models.loading import load_tokenizer
+from sae_lens_transcoders.report.pages import REPORT, Graph, attribute, require_unused
 
 N_SHOWN = 10
 
 
 def run(args: Namespace) -> None:
-    folder, prompt = require_no_graph(args.out), _prompt(args)
+    folder, prompt = require_unused(args.out, FILE), _prompt(args)
     require_shares(args.node_threshold, args.edge_threshold)
     if min(args.max_nodes, args.check) < 0:
         raise ValueError("--max_nodes and --check must not be negative.")
     transcoders = options.transcoders(args, args.transcoders)
     name, revision = options.model_source(args, transcoders)
     target = _target(args, load_tokenizer(name, revision=revision))
+    index = options.index(args, transcoders)
     model = options.model(args, transcoders, exact=True)
     whole = attribute(model, transcoders, prompt, target, max_nodes=args.max_nodes, progress=True)
     graph = whole.prune(args.node_threshold, args.edge_threshold)
+    graph = graph if index is None else graph.with_cards(index)
     folder = save_under_free_name(folder, graph.save)
     _print(graph)
     features = graph.features[: max(N_SHOWN, args.check)]
@@ -42,6 +44,7 @@ def run(args: Namespace) -> None:
     rows = [
         [
             f"{node.layer}:{node.number}",
+            *([] if index is None else [graph.label(node)]),
             node.position,
             repr(graph.tokens[node.position]),
             node.activation,
@@ -49,7 +52,14 @@ def run(args: Namespace) -> None:
         ]
         for node in features
     ]
-    columns = ["Feature", "Position", "Token", "Activation", "Influence"]
+    columns = [
+        "Feature",
+        *([] if index is None else ["Label"]),
+        "Position",
+        "Token",
+        "Activation",
+        "Influence",
+    ]
     if args.check:
         print(f"Ablating a feature changes the first target, {graph.targets[0].label!r}, by:")
         columns += ["Predicted", "Measured"]
@@ -57,7 +67,7 @@ def run(args: Namespace) -> None:
             [*row, *(one[1:] if one else (None, None))] for row, one in zip_longest(rows, effects)
         ]
     print_table(columns, rows)
-    print(f"The graph is {folder / FILE}", file=sys.stderr)
+    print(f"The page is {folder / REPORT}, and the graph {folder / FILE}", file=sys.stderr)
 
 
 def _prompt(args: Namespace) -> Any:

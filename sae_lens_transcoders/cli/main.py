@@ -54,7 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         ("eval", _eval, "measure a transcoder on one or more corpora"),
         ("explain", _explain, "find the vector and features that make a model predict a token"),
         ("graph", _graph, "trace a prompt's attribution graph"),
-        ("features", _features, "show where features fire, and which tokens they promote"),
+        ("index", _index, "read a corpus once, and store a card for every feature"),
+        ("features", _features, "search for features, and show their cards"),
     ]:
         add_flags(commands.add_parser(name, help=summary, description=summary))
     summary = "train transcoders; takes SAELens's flags, plus --layers, --config and --dry_run"
@@ -145,9 +146,11 @@ def _explain(command: argparse.ArgumentParser) -> None:
     command.add_argument("--system", help="a system prompt for the requests")
     command.add_argument("--sweep_verb", action="store_true", help="also patch at the verb (slow)")
     command.add_argument("--examples", type=int, default=2, help="number of pairs to generate from")
-    command.add_argument(
+    cards = command.add_mutually_exclusive_group()
+    cards.add_argument(
         "--data", help="a corpus for the features' top contexts (default: a few held-out prompts)"
     )
+    _index_flag(cards)
     _screening(command)
     _model_and_corpus(command)
 
@@ -158,7 +161,8 @@ def _graph(command: argparse.ArgumentParser) -> None:
     prompt = command.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", help="a text")
     prompt.add_argument("--conversation", help="a JSON file with one conversation, in any shape")
-    command.add_argument("--out", required=True, help="a folder for graph.json")
+    command.add_argument("--out", required=True, help="a folder for report.html and graph.json")
+    _index_flag(command)
     target = command.add_mutually_exclusive_group()
     target.add_argument(
         "--token", help="explain its margin over its best rival (default: the likeliest tokens)"
@@ -176,17 +180,49 @@ def _graph(command: argparse.ArgumentParser) -> None:
     _model(command)
 
 
-def _features(command: argparse.ArgumentParser) -> None:
+def _index(command: argparse.ArgumentParser) -> None:
     command.add_argument("transcoders", nargs="+", help=_TRANSCODERS)
-    _k(command)
-    command.add_argument("--features", nargs="+", required=True, help="features, as N or LAYER:N")
-    command.add_argument("--data", required=True, help=_DATA)
-    command.add_argument("--out", required=True, help="a folder for the report")
-    command.add_argument("--contexts", type=int, default=8, help="top contexts to show per feature")
+    command.add_argument("--data", action="append", required=True, help=f"{_DATA}; may be repeated")
+    command.add_argument("--out", required=True, help="a folder; an index in it is added to")
+    _reading_for_cards(command)
+
+
+def _features(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "transcoders", nargs="*", help=f"for --data, --like, --direction and --near: {_TRANSCODERS}"
+    )
+    _index_flag(command)
+    which = command.add_mutually_exclusive_group()
+    which.add_argument("--features", nargs="+", help="show these, named as N or LAYER:N")
+    which.add_argument("--search", metavar="WORD", help="find those that fire on or near it")
+    which.add_argument("--promotes", metavar="TOKEN", help="find those that promote it")
+    which.add_argument("--like", nargs="+", metavar="TEXT", help="find those that fire on these")
+    which.add_argument("--direction", metavar="FILE", help="find those that write a saved vector")
+    which.add_argument("--near", metavar="LAYER:N", help="find a feature's nearest neighbours")
+    command.add_argument("--unlike", nargs="+", metavar="TEXT", help="counter-examples for --like")
+    command.add_argument("--n", type=int, default=20, help="how many to find (default: 20)")
+    command.add_argument("--layers", type=int, nargs="+", help="search only these layers")
+    command.add_argument("--out", help="a folder for the report")
+    command.add_argument(
+        "--neuronpedia",
+        action="store_true",
+        help="write Neuronpedia's feature files instead; of all features unless you choose some",
+    )
+    command.add_argument("--data", help=f"without an index, read this for the --features: {_DATA}")
+    _reading_for_cards(command)
+
+
+def _reading_for_cards(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--contexts", type=int, help="top contexts for each feature (default: 8)")
     command.add_argument(
         "--context_size", type=int, help="tokens per context (default: the transcoder's)"
     )
+    _k(command)
     _model_and_corpus(command)
+
+
+def _index_flag(command: argparse._ActionsContainer) -> None:
+    command.add_argument("--index", help="a folder that `index` wrote, for the features' cards")
 
 
 def _model(command: argparse.ArgumentParser) -> None:

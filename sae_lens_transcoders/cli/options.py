@@ -26,7 +26,8 @@ from sae_lens_transcoders.models.loading import (
     pinned,
     usable_device,
 )
-from sae_lens_transcoders.report.pages import REPORT, Page
+from sae_lens_transcoders.report.pages import REPORT, FeatureIndex, Page
+from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 HUB_TOKENS = 100_000
 
@@ -70,6 +71,15 @@ def model(args: Namespace, loaded: Sequence[Transcoder], exact: bool = False) ->
     for transcoder in loaded:
         require_own_model(adapt(model), transcoder, ALLOWING_FLAG)
     return model
+
+
+def index(args: Namespace, loaded: Sequence[Transcoder]) -> FeatureIndex | None:
+    """That of `--index`, checked before the model is loaded."""
+    if args.index is None:
+        return None
+    found = FeatureIndex.load(args.index)
+    found.own_transcoders(loaded, TranscoderSet.of(loaded).layers)
+    return found
 
 
 def max_tokens(args: Namespace, source: str) -> int | None:

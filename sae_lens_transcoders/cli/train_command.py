@@ -13,10 +13,10 @@ from sae_lens.training._interruption import InterruptedException
 from sae_lens_transcoders.cli.tables import print_json, print_memory
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import shipped
+from sae_lens_transcoders.ops.job import n_ranks
 from sae_lens_transcoders.plugin import parse_training_flags
 from sae_lens_transcoders.suggestions import did_you_mean
 from sae_lens_transcoders.training.config import CONFIGS
-from sae_lens_transcoders.training.launch import n_ranks
 from sae_lens_transcoders.training.memory import MemoryEstimate
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
 

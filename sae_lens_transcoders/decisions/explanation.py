@@ -18,7 +18,9 @@ from sae_lens_transcoders.decisions.contrast import Contrast, scores_of
 from sae_lens_transcoders.decisions.generations import Generation, generations
 from sae_lens_transcoders.decisions.intervals import Estimate
 from sae_lens_transcoders.decisions.vector import Vector, require_vector_layer
-from sae_lens_transcoders.features.profiles import Profiles, profile_features
+from sae_lens_transcoders.features.cards import Profiles
+from sae_lens_transcoders.features.index.reading import StoredIndex
+from sae_lens_transcoders.features.profiles import profile_features
 from sae_lens_transcoders.graphs.circuits import Circuit, trace_circuit
 from sae_lens_transcoders.transcoders.sets import Transcoders
 
@@ -69,6 +71,7 @@ def explain(
     n_examples: int = 2,
     data: Data | None = None,
     max_tokens: int | None = 50_000,
+    index: StoredIndex | None = None,
     progress: bool = False,
 ) -> Explanation:
     """Find the vector that makes a model give a token on clean prompts, and the features behind it.
@@ -85,6 +88,7 @@ def explain(
             as a circuit. 0 skips both.
         data: A corpus for the top features' contexts; by default a few of the prompts.
         max_tokens: How much of that corpus to read.
+        index: A `FeatureIndex` to take the cards from instead.
         progress: Show progress bars.
     """
     contrast = Contrast(model, pairs, token, progress, transcoders)
@@ -93,6 +97,8 @@ def explain(
         require_vector_layer(contrast.adapter, layer := operator.index(layer))
     if data is not None and not isinstance(data, Iterator):
         Source.of(data).try_reading()
+    if index is not None:
+        index.own_transcoders(transcoders, transcoders.layers)
 
     training = causal.usable(contrast.observe(), screen, "training")
     sweep = causal.patching_sweep(training)
@@ -142,14 +148,21 @@ def explain(
     result.notes.extend(_notes(result, screen, contrast.adapter.dtype))
     if not attribution.ranked:
         return result
-    profiles = _profiles(
-        model, transcoders, attribution.ranked, held_out.pairs, data, max_tokens, progress
-    )
     circuit = None
     try:
         circuit = _circuit(model, transcoders, examples[0], contrast.token) if examples else None
     except torch.OutOfMemoryError:
         result.notes.append("There was not enough memory to trace a circuit.")
+    names = [(one.layer, one.feature) for one in attribution.ranked]
+    names += (
+        [(n.layer, n.feature) for n in circuit.nodes if n.feature is not None] if circuit else []
+    )
+    names = list(dict.fromkeys(names))
+    if index is None:
+        profiles = _profiles(model, transcoders, names, held_out.pairs, data, max_tokens, progress)
+    else:
+        profiles = index.profiles(list(index.cards(names)))
+    circuit = circuit and replace(circuit, metric_name=f"margin of {result.token}")
     return replace(result, profiles=profiles, circuit=circuit)
 
 
@@ -180,15 +193,15 @@ def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:
 def _profiles(
     model: nn.Module,
     transcoders: Transcoders,
-    ranked: list[Feature],
+    names: list[tuple[int, int]],
     pairs: list[Pair],
     data: Data | None,
     max_tokens: int | None,
     progress: bool,
 ) -> Profiles:
     numbers = defaultdict(list)
-    for feature in ranked:
-        numbers[feature.layer].append(feature.feature)
+    for layer, feature in names:
+        numbers[layer].append(feature)
     options: dict[str, Any] = {"n_contexts": 4, "max_tokens": max_tokens, "progress": progress}
     if data is not None:
         return profile_features(model, transcoders, numbers, data, **options)

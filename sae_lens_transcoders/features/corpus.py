@@ -9,11 +9,16 @@ from sae_lens import Transcoder
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from sae_lens_transcoders.data.batches import TokenBatch, continuations, in_batches
+from sae_lens_transcoders.data.batches import Continuation, TokenBatch, continuations, in_batches
 from sae_lens_transcoders.data.contexts import Context, ContextStream, Layout
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.models.adapter import ModelAdapter
 from sae_lens_transcoders.models.prefix import PrefixCache
+
+CONTEXTS_AT_ONCE = 64
+"""That are sorted into batches together."""
+Pass = tuple[TokenBatch, Callable[[], Tensor]]
+"""A batch, with the function that runs the model on it."""
 
 
 class Corpus:
@@ -42,19 +47,23 @@ class Corpus:
         self.layout = Layout.from_settings(settings, model.tokenizer, limit)
         self._prefixes = PrefixCache(model, last_layer)
 
-    def batches(
-        self, batch_tokens: int, progress: bool
-    ) -> Iterator[tuple[TokenBatch, Callable[[], Tensor]]]:
-        """Each batch, with the function that runs the model on it."""
-        contexts, title = self._contexts(), f"Reading {self.source}"
+    def batches(self, batch_tokens: int, progress: bool) -> Iterator[Pass]:
+        contexts, title = self.contexts(), f"Reading {self.source}"
         with tqdm(desc=title, total=self._max_tokens, unit="token", disable=not progress) as bar:
-            while some := list(islice(contexts, 64)):
-                rows = continuations(some, self._prefixes)
-                for batch in in_batches(rows, batch_tokens, self._prefixes.max_attended):
-                    yield batch, self._prefixes.forward(batch.prefix, batch.tokens, batch.mask)
+            while some := list(islice(contexts, CONTEXTS_AT_ONCE)):
+                for batch, forward in self.passes(self.continuations(some), batch_tokens):
+                    yield batch, forward
                     bar.update(int(batch.counted.sum()))
 
-    def _contexts(self) -> Iterator[tuple[Context, Tensor]]:
+    def continuations(self, contexts: list[tuple[Context, Tensor]]) -> list[Continuation]:
+        return continuations(contexts, self._prefixes)
+
+    def passes(self, rows: list[Continuation], batch_tokens: int) -> Iterator[Pass]:
+        for batch in in_batches(rows, batch_tokens, self._prefixes.max_attended):
+            yield batch, self._prefixes.forward(batch.prefix, batch.tokens, batch.mask)
+
+    def contexts(self) -> Iterator[tuple[Context, Tensor]]:
+        """Each with the mask of its tokens that count."""
         n_tokens = 0
         for context in ContextStream(self.source, self.layout):
             counted = self.layout.counted(context, self.left_out)

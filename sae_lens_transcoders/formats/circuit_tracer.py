@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from sae_lens.saes.sae import SAEMetadata
 from safetensors.torch import save_file
@@ -18,6 +19,7 @@ from sae_lens_transcoders.models.hook_names import bridge_hooks, layer_named, na
 
 CONFIG = "config.yaml"
 _HOOK_KEYS = "feature_input_hook", "feature_output_hook"
+_BY_FEATURE = "W_enc", "b_enc", "W_dec"
 _THRESHOLD = "activation_function.threshold"
 
 
@@ -47,12 +49,15 @@ def read(file: Path) -> StoredTranscoder:
         tensors["threshold"] = threshold.expand_as(tensors["b_enc"]) if is_shared else threshold
     elif str(config.get("activation")).startswith("jump"):
         raise ValueError(f"its activation is {config['activation']}, but it has no threshold")
+    if is_padded := bool(noted) and _has_blanks(tensors, k):
+        tensors |= {name: tensors[name][:-k] for name in _BY_FEATURE}
+    is_signed = k > 0 and not is_padded
     facts = noted | {"model_name": config.get("model_name")}
     x_name, y_name = (f"blocks.{layer}.{config[key]}" for key in _HOOK_KEYS)
     if (x_name, y_name) == bridge_hooks(layer):
-        return StoredTranscoder(tensors, site_metadata(layer, **facts), k, signed=k > 0)
+        return StoredTranscoder(tensors, site_metadata(layer, **facts), k, signed=is_signed)
     metadata = SAEMetadata(hook_name=x_name, hook_name_out=y_name, **facts).to_dict()
-    return StoredTranscoder(tensors, metadata, k, signed=k > 0)
+    return StoredTranscoder(tensors, metadata, k, signed=is_signed)
 
 
 def read_set_config(folder: Path) -> dict[str, Any]:
@@ -86,7 +91,10 @@ def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     configs = [_config(stored) for stored in transcoders]
     if (layers := [stored.layer for stored in transcoders]) != list(range(len(layers))):
         raise ValueError(f"a set must have every layer from 0 up, and this has {layers}")
-    forms = [(c, s.d_sae, "W_skip" in s.tensors) for c, s in zip(configs, transcoders, strict=True)]
+    forms = [
+        (c, s.d_sae, s.signed, "W_skip" in s.tensors)
+        for c, s in zip(configs, transcoders, strict=True)
+    ]
     if any(form != forms[0] for form in forms):
         raise ValueError("all of a set must share their model, site, width, k and skip connection")
     if transcoders[0].k:
@@ -98,15 +106,25 @@ def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     (folder / CONFIG).write_text(yaml.safe_dump(configs[0]))
     for stored in transcoders:
         tensors = dict(stored.tensors)
+        if stored.k and not stored.signed:
+            tensors |= {name: _with_blanks(tensors[name], stored.k) for name in _BY_FEATURE}
         if "threshold" in tensors:  # SAELens applies ReLU too, and circuit-tracer does not
             tensors[_THRESHOLD] = tensors.pop("threshold").clamp_min(0)
         save_file(compact(tensors), folder / file_name(stored.layer), {NOTE: stored.note()})
 
 
+def _with_blanks(rows: Tensor, k: int) -> Tensor:
+    """circuit-tracer's TopK keeps negative values. k features that are always 0 outrank those."""
+    return torch.cat([rows, rows.new_zeros(k, *rows.shape[1:])])
+
+
+def _has_blanks(tensors: dict[str, Tensor], k: int) -> bool:
+    rows = [tensors.get(name, torch.zeros(())) for name in _BY_FEATURE]
+    return k > 0 and all(one.ndim and len(one) >= 2 * k and not one[-k:].any() for one in rows)
+
+
 def _config(stored: StoredTranscoder) -> dict[str, Any]:
     stored.require_usual_formula()
-    if stored.k and not stored.signed:
-        raise ValueError("its TopK zeroes negative values, which circuit-tracer's would keep")
     metadata = stored.metadata
     if not metadata.get("model_name"):
         raise ValueError("a set names its model; pass `model`")

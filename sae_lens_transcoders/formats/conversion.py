@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from sae_lens import Transcoder
 
-from sae_lens_transcoders.files import PARTIAL, staged
+from sae_lens_transcoders.files import require_empty, staged
 from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
 from sae_lens_transcoders.formats.loading import read
 from sae_lens_transcoders.formats.locating import Listed, locate
@@ -48,10 +48,7 @@ def convert(
     """
     if to not in _WRITERS:
         raise ValueError(f"The formats are {', '.join(_WRITERS)}, not {to!r}.")
-    destination = Path(destination).expanduser()
-    held = [entry for entry in destination.glob("*") if not entry.name.startswith(PARTIAL)]
-    if destination.is_file() or held:
-        raise FileExistsError(f"{destination} exists and is not empty. Name another.")
+    destination = require_empty(destination)
     is_file = to == "release" and destination.suffix.lower() == ".pt"
     if not is_file and destination.suffix.lower() in (".pt", ".pth", ".safetensors"):
         raise ValueError(f"{destination} would be a folder. Only release is a file, ending in .pt.")

@@ -14,6 +14,7 @@ from sae_lens_transcoders.graphs.neuronpedia import Graph
 from sae_lens_transcoders.graphs.targets import TargetChoice, check_choice, resolve_targets
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.model import ReplacementModel
+from sae_lens_transcoders.transcoders.fingerprint import fingerprint
 from sae_lens_transcoders.transcoders.sets import Transcoders
 
 
@@ -70,4 +71,5 @@ def attribute(
         error_norms=linearised.error_norms,
         scores=scores(merged, expansion.target_weights, n_errors),
         scores_of_expanded=scores(weights, expansion.target_weights, n_errors),
+        fingerprints=[(n, fingerprint(transcoders.formula(n))) for n in transcoders.layers],
     )

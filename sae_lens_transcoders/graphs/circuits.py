@@ -19,6 +19,7 @@ from sae_lens_transcoders.data.prompts import Prompts, tokenize_one
 from sae_lens_transcoders.graphs.lazy_logits import LazyLogits
 from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.ops.sparse import Pattern
+from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.forward_pass import ForwardPass
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.transcoders.sets import Transcoders
@@ -54,6 +55,8 @@ class Circuit:
     feature_totals: dict[int, float]
     """By layer, the attribution of all features at the positions considered."""
     error_totals: dict[int, float]
+    model: str
+    metric_name: str = "the metric"
 
 
 class _Layer:
@@ -171,6 +174,7 @@ def trace_circuit(
         [Edge(kept.index(edge.source), kept.index(edge.target), edge.weight) for edge in edges],
         {one.layer: float(part[: one.n_features].sum()) for one, part in parts.items()},
         {one.layer: float(part[one.n_features :].sum()) for one, part in parts.items()},
+        public_name(adapter.name),
     )
 
 

@@ -48,11 +48,14 @@ class Edges(NamedTuple):
     """(probes, positions, columns), only for the sources that come before these probes."""
     biases: Tensor
     """(probes,): the sum of all constant terms. With the edges, it adds up to the probe's value."""
+    sizes: Tensor
+    """(probes,): the sum of the edges' absolute values."""
 
 
 def edges_into(sources: Sources, probes: Probes) -> Iterator[Edges]:
     for group in _groups(probes, sources.inputs.shape[1]):
-        yield Edges(group, *backward(sources, probes.at(group)))
+        weights, biases = backward(sources, probes.at(group))
+        yield Edges(group, weights, biases, weights.abs().sum((1, 2)))
 
 
 def _groups(probes: Probes, d_model: int) -> Iterator[Tensor]:

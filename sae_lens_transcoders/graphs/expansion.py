@@ -92,12 +92,9 @@ class Expansion:
         is_other = torch.ones_like(self._activations).index_put_(
             (self._positions, self._columns), self._values.new_zeros(())
         )
-        owner = (
-            torch.bucketize(torch.arange(is_other.shape[1]).to(columns), self._starts, right=True)
-            - 1
-        ) % (n_layers + 1)
+        owner = self._places_of(torch.arange(is_other.shape[1]).to(columns)) % (n_layers + 1)
         to_owner = torch.nn.functional.one_hot(owner, n_layers + 1).to(is_other)
-        for rows, weights, _ in self._edges:
+        for rows, weights, *_ in self._edges:
             n_positions, n_columns = weights.shape[1:]
             seen = (columns < n_columns).nonzero()[:, 0]
             others[rows[:, None], seen, :n_positions] = weights[:, :, columns[seen]].mT
@@ -106,12 +103,13 @@ class Expansion:
         return found, merged
 
     def _layers_of(self, columns: Tensor) -> Tensor:
-        layers = columns.new_tensor(list(self._sources.layers))
-        return layers[torch.bucketize(columns, self._starts, right=True) - 1]
+        return columns.new_tensor(list(self._sources.layers))[self._places_of(columns)]
+
+    def _places_of(self, columns: Tensor) -> Tensor:
+        """The place of each column's layer among the sources' layers; for the input, -1."""
+        return torch.bucketize(columns, self._starts, right=True) - 1
 
     def _expand(self, positions: Tensor, columns: Tensor) -> None:
-        if not len(columns):
-            return
         columns, order = columns.sort(stable=True)
         positions, layers, found = positions[order], self._layers_of(columns), []
         for layer in layers.unique().tolist():
@@ -136,7 +134,7 @@ class Expansion:
             len(self._targets),
             self._values.new_zeros(len(self._values), len(self._values)),
         )
-        for rows, weights, _ in self._edges:
+        for rows, weights, *_ in self._edges:
             is_seen = (self._positions < weights.shape[1]) & (self._columns < weights.shape[2])
             seen = is_seen.nonzero()[:, 0]
             found[rows[:, None], n_targets + seen] = weights[
@@ -146,13 +144,11 @@ class Expansion:
 
     def _influence_of_sources(self) -> Tensor:
         """(position, columns), by the paths through the rows so far."""
-        totals = self._by_row(
-            [edges.weights.norm(p=1, dim=(1, 2)) for edges in self._edges]
-        ).clamp_min(1e-10)
+        totals = self._by_row([edges.sizes for edges in self._edges]).clamp_min(1e-10)
         shares = self._among_rows().abs_() / totals[:, None]
         factors = graph.influence(shares, self.target_weights, include_targets=True) / totals
         found = torch.zeros_like(self._activations)
-        for rows, weights, _ in self._edges:
+        for rows, weights, *_ in self._edges:
             part = factors[rows] @ weights.flatten(1).abs()
             found[: weights.shape[1], : weights.shape[2]] += part.view(weights.shape[1:])
         return found

@@ -1,6 +1,6 @@
 """An attribution graph, its influence, scores and pruning (Ameisen et al., "Circuit Tracing")."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isclose
 from typing import Literal, NamedTuple, Self
@@ -65,6 +65,8 @@ class BaseGraph:
     """Of the graph before pruning. Features that were not expanded count as error."""
     scores_of_expanded: Scores
     """The same without those features, as in circuit-tracer."""
+    fingerprints: list[tuple[int, str]] = field(default_factory=list)
+    """Each transcoder's layer and fingerprint, to match it with an index."""
 
     @property
     def features(self) -> list[Node]:
@@ -80,7 +82,15 @@ class BaseGraph:
     @cached_property
     def influence(self) -> Tensor:
         """(nodes,): the strength of all paths from a node to the targets."""
-        return influence(normalised(self.weights), self._target_weights)
+        return influence(normalised(self.weights), self.target_weights)
+
+    @cached_property
+    def effects(self) -> Tensor:
+        """(nodes,): what a node adds to the first target along all paths, with its sign."""
+        n_rows, values = len(self.weights), torch.tensor([node.activation for node in self.nodes])
+        shares = (self.weights / values[:n_rows, None]).nan_to_num_(0, 0, 0)
+        shares[: len(self.targets)] = self.weights[: len(self.targets)]
+        return influence(shares, torch.ones(1))
 
     def index(self, node: Node) -> int:
         """Its place in `nodes`, also for a node from this graph before or after pruning."""
@@ -111,7 +121,7 @@ class BaseGraph:
         kept = (is_fixed | _among_largest(self.influence, node_threshold)).nonzero()[:, 0]
         weights = self.weights[kept[kept < n_rows]][:, kept]
         shares = normalised(weights)
-        reach = influence(shares, self._target_weights, include_targets=True)[: len(weights)]
+        reach = influence(shares, self.target_weights, include_targets=True)[: len(weights)]
         weights = weights * _among_largest(shares * reach[:, None], edge_threshold)
         alive = _connected(weights != 0, is_fixed[kept])
         weights, kept = weights[alive[: len(weights)]][:, alive], kept[alive]
@@ -127,7 +137,7 @@ class BaseGraph:
         return {node[:4]: index for index, node in enumerate(self.nodes)}
 
     @property
-    def _target_weights(self) -> Tensor:
+    def target_weights(self) -> Tensor:
         return torch.tensor([target.weight for target in self.targets])
 
     def __repr__(self) -> str:

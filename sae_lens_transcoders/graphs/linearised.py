@@ -129,11 +129,8 @@ class LinearisedPrompt:
         return Sources(self.frozen, self._replacement.transcoders, {}, first_layer=0)
 
     def _adds_up(self, edges: Edges, values: Tensor) -> bool:
-        weights = edges.weights.flatten(1)
-        miss = weights.sum(1) + edges.biases - values[edges.probes]
-        return bool(
-            (miss.abs() <= self._tolerance * (weights.abs().sum(1) + edges.biases.abs())).all()
-        )
+        miss = edges.weights.sum((1, 2)) + edges.biases - values[edges.probes]
+        return bool((miss.abs() <= self._tolerance * (edges.sizes + edges.biases.abs())).all())
 
     def _first_wrong_layer(self) -> str:
         sources, last = self._without_transcoders(), len(self.sources.inputs) - 1

@@ -3,12 +3,14 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from sae_lens_transcoders.files import require_known_version, staged
-from sae_lens_transcoders.graphs.graph import BaseGraph, Node, Scores
+from sae_lens_transcoders.features.index.neuronpedia import feature_id
+from sae_lens_transcoders.files import require_known_version
+from sae_lens_transcoders.graphs.annotated import AnnotatedGraph, Annotations
+from sae_lens_transcoders.graphs.graph import Node, Scores
 from sae_lens_transcoders.graphs.targets import Target
 
 FORMAT_VERSION = 1
@@ -20,18 +22,12 @@ _PLAIN_FIELDS = (
     "error_norms",
     "scores",
     "scores_of_expanded",
+    "fingerprints",
 )
 
 
-class Graph(BaseGraph):
-    """An attribution graph that can be saved and loaded. `BaseGraph` describes its content."""
-
-    def save(self, folder: str | Path) -> Path:
-        """Write `graph.json` into a folder that has none, and return the file's path."""
-        folder = require_no_graph(folder)
-        with staged(folder) as stage:
-            (stage / FILE).write_text(json.dumps(self.to_dict(), allow_nan=False))
-        return folder / FILE
+class Graph(AnnotatedGraph):
+    """An attribution graph that can be written as JSON, and loaded. `BaseGraph` describes it."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `graph.json` holds: every node, and every edge that is not zero."""
@@ -46,14 +42,16 @@ class Graph(BaseGraph):
             columns.tolist(), rows.tolist(), self.weights[rows, columns].tolist(), strict=True
         )
         ours = {"format_version": FORMAT_VERSION, "targets": list(map(asdict, self.targets))}
+        ours["annotations"] = self.annotations and self.summary._asdict()
+        groups, pinned = self.summary.groups, self.summary.pinned
         metadata = {"slug": "graph", "scan": self.model, "schema_version": 1, "transcoder_list": []}
         metadata |= {"prompt_tokens": self.tokens, "prompt": "".join(self.tokens)}
         return {
             "metadata": metadata
             | {OUR_KEY: ours | {name: getattr(self, name) for name in _PLAIN_FIELDS}},
             "qParams": {
-                "pinnedIds": [],
-                "supernodes": [],
+                "pinnedIds": list(dict.fromkeys([*pinned, *(i for _, own in groups for i in own)])),
+                "supernodes": [[name, *own] for name, own in groups],
                 "linkType": "both",
                 "clickedId": "",
                 "sg_pos": "",
@@ -65,7 +63,7 @@ class Graph(BaseGraph):
         }
 
     @classmethod
-    def load(cls, path: str | Path) -> "Graph":
+    def load(cls, path: str | Path) -> Self:
         """From a `graph.json` that `save` wrote, or from its folder."""
         path = Path(path).expanduser()
         path = path / FILE if path.is_dir() else path
@@ -83,7 +81,7 @@ class Graph(BaseGraph):
             raise ValueError(f"The graph in {path} is damaged: {error!r:.200}") from None
 
     @classmethod
-    def _from_dict(cls, saved: dict[str, Any]) -> "Graph":
+    def _from_dict(cls, saved: dict[str, Any]) -> Self:
         metadata, ours = saved["metadata"], saved["metadata"][OUR_KEY]
         nodes = [Node(*node[OUR_KEY]) for node in saved["nodes"]]
         index = {node["node_id"]: i for i, node in enumerate(saved["nodes"])}
@@ -96,7 +94,9 @@ class Graph(BaseGraph):
             Target(**one | {"direction": tuple(one["direction"])}) for one in ours["targets"]
         ]
         plain: dict[str, Any] = {
-            name: Scores(*ours[name]) if "scores" in name else ours[name] for name in _PLAIN_FIELDS
+            name: Scores(*ours[name]) if "scores" in name else ours[name]
+            for name in _PLAIN_FIELDS
+            if name in ours
         }
         return cls(
             model=metadata["scan"],
@@ -104,6 +104,8 @@ class Graph(BaseGraph):
             targets=targets,
             nodes=nodes,
             weights=weights,
+            labels={one["node_id"]: one["clerp"] for one in saved["nodes"] if one["clerp"]},
+            annotations=(own := ours.get("annotations")) and Annotations.from_dict(own),
             **plain,
         )
 
@@ -112,10 +114,11 @@ class Graph(BaseGraph):
         own: dict[str, Any]
         match node.kind:
             case "feature":
-                pairing = (node.layer + number) * (
-                    node.layer + number + 1
-                ) // 2 + number  # Cantor's
-                own = {"feature_type": "cross layer transcoder", "feature": pairing}
+                own = {
+                    "feature_type": "cross layer transcoder",
+                    "feature": feature_id(node.layer, number),
+                }
+                own["clerp"] = self.label(node)
                 own["activation"] = node.activation
             case "error":
                 own = {"feature_type": "mlp reconstruction error", "feature": -1}
@@ -128,13 +131,7 @@ class Graph(BaseGraph):
                 own["clerp"] = f"Output {target.label} (p={target.probability:.3f})"
                 own["is_target_logit"] = node.number == 0
         names = {
-            "node_id": f"{layer}_{number}_{position}",
+            "node_id": self.node_id(node),
             "jsNodeId": f"{layer}_{number}-{position}",
         }
         return names | {"layer": layer, "ctx_idx": position, "clerp": "", OUR_KEY: node} | own
-
-
-def require_no_graph(folder: str | Path) -> Path:
-    if (folder := Path(folder).expanduser()).is_file() or (folder / FILE).exists():
-        raise FileExistsError(f"{folder} is a file or already holds a graph. Name another folder.")
-    return folder

@@ -7,6 +7,7 @@ added together: a later edit starts from the activations that earlier ones have 
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from sae_lens_transcoders.replacement.layer_state import FeatureEdit
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.replacement.positions import PositionRule, Positions
 from sae_lens_transcoders.replacement.reading import Features
-from sae_lens_transcoders.transcoders.sets import FeatureNumbers, Transcoders
+from sae_lens_transcoders.transcoders.sets import FeatureNumbers, Transcoders, TranscoderSet
 
 Amounts = Mapping[int, float | Tensor] | Mapping[int, Mapping[int, float | Tensor]]
 """By feature, or for a set by layer and then feature: a number, or a tensor (batch,)."""
@@ -26,8 +27,21 @@ EditOf = Callable[[Tensor], FeatureEdit]
 _ZERO = torch.zeros(())
 
 
+class Units(Protocol):
+    """A `FeatureIndex`."""
+
+    def max_activations(
+        self, transcoders: TranscoderSet, layer: int, features: list[int]
+    ) -> Tensor: ...
+
+
 def steer(
-    model: nn.Module, transcoder: Transcoders, amounts: Amounts, positions: Positions = "all"
+    model: nn.Module,
+    transcoder: Transcoders,
+    amounts: Amounts,
+    positions: Positions = "all",
+    *,
+    units: Units | None = None,
 ) -> list[Hook]:
     """Add amount x W_dec[f] to the MLP's output, whether or not the feature is active.
 
@@ -38,22 +52,34 @@ def steer(
             tensor (batch,), with one for each row.
         positions: "all"; "last"; "prompt_end", which in generation spares the new tokens; indices
             or a slice over each row's real tokens; or a boolean mask (batch, position).
+        units: A `FeatureIndex`. An amount is then a multiple of the feature's largest activation.
     """
-    return _by_amounts(model, transcoder, amounts, positions, lambda f, a: FeatureEdit(f, None, a))
+    return _by_amounts(
+        model, transcoder, amounts, positions, units, lambda f, a: FeatureEdit(f, None, a)
+    )
 
 
 def set_features(
-    model: nn.Module, transcoder: Transcoders, values: Amounts, positions: Positions = "all"
+    model: nn.Module,
+    transcoder: Transcoders,
+    values: Amounts,
+    positions: Positions = "all",
+    *,
+    units: Units | None = None,
 ) -> list[Hook]:
     """Give features these activations. The arguments are as for `steer`."""
-    return _by_amounts(model, transcoder, values, positions, lambda f, a: FeatureEdit(f, _ZERO, a))
+    return _by_amounts(
+        model, transcoder, values, positions, units, lambda f, a: FeatureEdit(f, _ZERO, a)
+    )
 
 
 def scale_features(
     model: nn.Module, transcoder: Transcoders, factors: Amounts, positions: Positions = "all"
 ) -> list[Hook]:
     """Multiply features' activations by these factors. The arguments are as for `steer`."""
-    return _by_amounts(model, transcoder, factors, positions, lambda f, a: FeatureEdit(f, a, _ZERO))
+    return _by_amounts(
+        model, transcoder, factors, positions, None, lambda f, a: FeatureEdit(f, a, _ZERO)
+    )
 
 
 def ablate(
@@ -106,6 +132,7 @@ def _by_amounts(
     transcoders: Transcoders,
     amounts: Amounts,
     positions: Positions,
+    units: Units | None,
     make: Callable[[Tensor, Tensor], FeatureEdit],
 ) -> list[Hook]:
     def edit_of(numbers: Tensor, layer: int, mask: Tensor) -> FeatureEdit:
@@ -117,12 +144,18 @@ def _by_amounts(
                 f"There are amounts for {len(table)} rows, but the batch has {len(mask)}. "
                 "Beam search repeats each row."
             )
+        table = table * scales[layer] if scales else table
         return make(numbers, table if len(table) == 1 else table[mask.nonzero()[:, 0]])
 
     replacement = ReplacementModel(model, transcoders)
     values = amounts.values() if isinstance(amounts, Mapping) else [None]
     named = replacement.transcoders.by_layer(amounts, all(isinstance(v, Mapping) for v in values))
     tables = {layer: _table(own) for layer, own in named.items()}
+    scales = {
+        layer: units.max_activations(replacement.transcoders, layer, list(own))
+        for layer, own in named.items()
+        if own and units is not None
+    }
     edits = {
         layer: (numbers, partial(edit_of, numbers, layer))
         for layer, numbers in replacement.transcoders.features(named).items()

@@ -5,17 +5,21 @@ import html
 import json
 from collections.abc import Callable
 from dataclasses import asdict
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from sae_lens_transcoders.data.spans import find_spans
 from sae_lens_transcoders.decisions import explanation
-from sae_lens_transcoders.features import profiles
+from sae_lens_transcoders.features import cards, profiles
+from sae_lens_transcoders.features.index import feature_index
 from sae_lens_transcoders.files import staged
-from sae_lens_transcoders.graphs import circuits
+from sae_lens_transcoders.graphs import attribution, circuits, neuronpedia
 from sae_lens_transcoders.report import figures
+from sae_lens_transcoders.report.graph_view import as_graph, graph_view
 
 FORMAT_VERSION = 1
 REPORT, RESULTS, VECTOR = "report.html", "results.json", "vector.safetensors"
@@ -27,11 +31,20 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals |= {"figures": figures, "plotly_source": get_plotlyjs}
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+_TEMPLATES.globals |= {
+    "figures": figures,
+    "plotly_source": get_plotlyjs,
+    "viewer_source": lambda name: (files(__package__) / "viewer" / name).read_text("utf-8"),
+    **{one.__name__: one for one in (as_graph, find_spans, graph_view)},
+}
 
 
 class Page:
     template: ClassVar[str]
+    results_file: ClassVar[str] = RESULTS
+    height: ClassVar[int] = 800
+    """In a notebook."""
 
     def to_dict(self) -> dict[str, Any]:
         """What `results.json` holds."""
@@ -42,24 +55,26 @@ class Page:
 
     def save(self, folder: str | Path) -> Path:
         """Write `report.html` and `results.json` into a folder without them; returns the page."""
-        folder = require_unused(folder)
+        folder = require_unused(folder, self.results_file)
         with staged(folder) as stage:
             self._write(stage)
         return folder / REPORT
 
     def _write(self, folder: Path) -> None:
         (folder / REPORT).write_text(self.to_html(), encoding="utf-8")
-        (folder / RESULTS).write_text(json.dumps(self.to_dict(), indent=1))
+        indent = 1 if self.results_file == RESULTS else None
+        (folder / self.results_file).write_text(json.dumps(self.to_dict(), indent=indent))
 
     def _repr_html_(self) -> str:
         # In a frame, so that its styles and the notebook's leave each other alone.
-        frame = 'sandbox="allow-scripts" style="width: 100%; height: 800px; border: 0"'
+        style = f"width: 100%; height: {self.height}px; border: 0"
+        frame = f'sandbox="allow-scripts allow-downloads" style="{style}"'
         return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
 
-def require_unused(folder: str | Path) -> Path:
+def require_unused(folder: str | Path, results_file: str = RESULTS) -> Path:
     folder = Path(folder).expanduser()
-    if folder.is_file() or any((folder / name).exists() for name in (REPORT, RESULTS, VECTOR)):
+    if folder.is_file() or any((folder / name).exists() for name in (REPORT, results_file, VECTOR)):
         raise FileExistsError(f"{folder} is a file or already holds a report. Name another folder.")
     return folder
 
@@ -75,8 +90,46 @@ class ExplanationPage(explanation.Explanation, Page):
         self.vector.save(folder / VECTOR)
 
 
-class ProfilesPage(profiles.Profiles, Page):
+class ProfilesPage(cards.Profiles, Page):
     template = "profiles.html"
+
+
+class Card(cards.Card, Page):
+    template, height = "card.html", 560
+
+
+class Cards(list[cards.Card]):
+    """A list of cards that shows itself, and can be saved, as one page."""
+
+    def __init__(self, found: list[cards.Card], index: "FeatureIndex") -> None:
+        super().__init__(found)
+        self._index = index
+
+    def save(self, folder: str | Path) -> Path:
+        return self._page().save(folder)
+
+    def _repr_html_(self) -> str:
+        return self._page()._repr_html_()
+
+    def _page(self) -> ProfilesPage:
+        return ProfilesPage(**vars(self._index.profiles(list(self))))
+
+
+class FeatureIndex(feature_index.FeatureIndex):
+    __doc__, card_type = feature_index.FeatureIndex.__doc__, Card
+
+    def _listed(self, found: list[cards.Card]) -> Cards:
+        return Cards(found, self)
+
+
+class Graph(neuronpedia.Graph, Page):
+    """An attribution graph, which shows itself in a notebook. `BaseGraph` describes its content."""
+
+    template, results_file, height = "graph.html", neuronpedia.FILE, 1000
+
+    def save(self, folder: str | Path) -> Path:
+        """Write `report.html` and `graph.json` into a folder without them; returns the latter."""
+        return super().save(folder).with_name(self.results_file)
 
 
 class CircuitPage(circuits.Circuit, Page):
@@ -95,6 +148,12 @@ def _returning(page: type[APage], analyse: Callable[Arguments, Any]) -> Callable
     return analyse_and_present
 
 
+@functools.wraps(feature_index.index_features)
+def index_features(*args: Any, **kwargs: Any) -> FeatureIndex:
+    return FeatureIndex(feature_index.index_features(*args, **kwargs).folder)
+
+
+attribute = _returning(Graph, attribution.attribute)
 explain = _returning(ExplanationPage, explanation.explain)
 profile_features = _returning(ProfilesPage, profiles.profile_features)
 trace_circuit = _returning(CircuitPage, circuits.trace_circuit)

@@ -12,6 +12,7 @@ from sae_lens.util import str_to_dtype
 from transformers import AutoModelForCausalLM
 
 from sae_lens_transcoders.models.lower_layers import cut_config
+from sae_lens_transcoders.ops.job import device_of_rank
 from sae_lens_transcoders.ops.ranks import ALONE, rows_each
 from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training import replay
@@ -27,7 +28,7 @@ from sae_lens_transcoders.training.config import (
     ReLUTrainingTranscoderConfig,
     require,
 )
-from sae_lens_transcoders.training.launch import DEVICE_SETTINGS, device_of_rank
+from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.model_pass import tokens_per_pass
 from sae_lens_transcoders.training.settings import RunnerConfig, RunSettings
 from sae_lens_transcoders.training.sparsity import sparsity_for

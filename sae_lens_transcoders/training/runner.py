@@ -24,9 +24,10 @@ from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.models.loading import load_model
 from sae_lens_transcoders.models.lower_layers import load_lower_layers
 from sae_lens_transcoders.models.precision import use_fast_products
+from sae_lens_transcoders.ops.job import leave_job_at_exit
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration
-from sae_lens_transcoders.training.launch import join_job, leave_job_at_exit
+from sae_lens_transcoders.training.launch import join_job
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import evaluate_run

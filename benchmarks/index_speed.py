@@ -1,0 +1,98 @@
+"""The index: its cost beside `evaluate`, its memory, and how fast a large one opens and answers.
+
+`cost` reads a corpus with a real model. `large` uses a tiny random model with the release's number
+of features. `dashboard` compares with SAEDashboard, which needs an environment of its own, whose
+Python is in SAE_DASHBOARD_PYTHON.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+from timing import anonymous_peak, free_memory, hardware, seconds
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+import sae_lens_transcoders as slt
+from sae_lens_transcoders.formats.metadata import site_metadata
+from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble
+from sae_lens_transcoders.models.loading import load_to_measure
+
+GPT2 = "openai-community/gpt2"
+
+
+def timed(function):
+    free_memory("cpu")
+    start = time.perf_counter()
+    with anonymous_peak() as peak:
+        result = function()
+    return result, time.perf_counter() - start, peak[0] / 1e9
+
+
+def cost(args):
+    transcoders = list(slt.load_transcoders(args.transcoders, layers=args.layers))
+    name = transcoders[0].cfg.metadata.model_name
+    model = load_to_measure(name, None, "cpu", None, "AutoModelForCausalLM", exact=False)
+    slt.evaluate(model, transcoders, args.data, max_tokens=256, losses=False)
+    for n_tokens in args.tokens:
+        inputs = model, transcoders, args.data
+        _, plain, _ = timed(partial(slt.evaluate, *inputs, max_tokens=n_tokens, losses=False))
+        with tempfile.TemporaryDirectory() as folder:
+            index, taken, gb = timed(partial(slt.index_features, *inputs, folder, max_tokens=n_tokens))
+        print(f"{index}: {taken:.1f} s, {taken / plain:.2f} x evaluate's {plain:.1f} s; {gb:.2f} GB", flush=True)
+
+
+def stand_in(layer, d_model, d_sae, k):
+    weights = {"W_enc": torch.randn(d_sae, d_model), "W_dec": torch.randn(d_sae, d_model)}
+    weights |= {"b_enc": torch.zeros(d_sae), "b_dec": torch.zeros(d_model)}
+    return assemble(*StoredTranscoder(weights, site_metadata(layer), k).for_loading("cpu", None, False))
+
+
+def large(args):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50_257, num_hidden_layers=7, **sizes)).eval()
+    model.tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    transcoders = [stand_in(layer, 32, args.d_sae, args.k) for layer in range(7)]
+    with tempfile.TemporaryDirectory() as temporary:
+        for n_tokens in args.tokens:
+            folder = args.out or Path(temporary, str(n_tokens))
+            index, taken, gb = timed(partial(slt.index_features, model, transcoders, args.data, folder, max_tokens=n_tokens))
+            size = sum(file.stat().st_size for file in Path(folder).rglob("*.parquet")) / 1e9
+            print(f"{index}: {taken:.0f} s, {gb:.2f} GB of memory, {size:.2f} GB on disk", flush=True)
+        for name, call in {
+            "open": partial(slt.FeatureIndex.load, folder),
+            "one card": lambda: index[3, 17],
+            "search for a rare word": partial(index.search, "tariff"),
+            "search for 'the'": partial(index.search, "the"),
+            "search by promoted token": partial(index.search_promoted, "tariff"),
+            "search by examples": partial(index.search_examples, model, transcoders, ["a tariff"], ["a"]),
+            "search by direction": partial(index.search_direction, transcoders, torch.randn(32)),
+            "neighbours": partial(index.neighbours, transcoders, 3, 17),
+        }.items():
+            print(f"{name}: {seconds(call, repeats=3, warm_ups=0):.2f} s", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=["cost", "large", "dashboard"])
+    parser.add_argument("data", help="a corpus")
+    parser.add_argument("--transcoders", help="for cost")
+    parser.add_argument("--layers", type=int, nargs="+")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[50_000])
+    parser.add_argument("--d_sae", type=int, default=163_840)
+    parser.add_argument("--k", type=int, default=250)
+    parser.add_argument("--out", help="keep the large index here")
+    args = parser.parse_args()
+    print(hardware("cpu"))
+    globals()[args.job](args)
+
+
+if __name__ == "__main__":
+    main()

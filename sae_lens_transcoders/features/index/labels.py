@@ -1,0 +1,95 @@
+"""A short label for each feature, by counting tokens in its strongest contexts.
+
+"New York (near mayor) → City" fires on "York" after "New" in at least half of them, often has the
+rare word "mayor" close by, and promotes "City". With no common token it lists the first few.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sae_lens_transcoders.data.vocabulary import Vocabulary
+from sae_lens_transcoders.features.index.tally import TOKENS_BEFORE, WINDOW
+
+SILENT = "never fired"
+MAX_CHANCE_OF_TOPIC = 0.15
+"""A word that more windows than this would have anyway says nothing of a feature."""
+
+
+class _Common(NamedTuple):
+    token: int
+    n_contexts: int
+
+
+def labels(
+    windows: Tensor, promoted: list[str], vocabulary: Vocabulary, counts: Tensor
+) -> list[str]:
+    """`windows` (features, contexts, window) has token ids or -1, and `counts` the corpus's."""
+    ids, windows = _renumbered(windows)
+    texts = ["" if token < 0 else vocabulary[token] for token in ids.tolist()]
+    first_of: dict[str, int] = {}  # tokens that differ only in case or spaces count as one
+    words = torch.tensor([first_of.setdefault(shown(t).lower(), i) for i, t in enumerate(texts)])
+    frequency = torch.zeros(len(ids)).index_add_(0, words, counts[ids]) / counts.sum().clamp_min(1)
+    is_word = torch.tensor([len(text.strip()) > 2 and text.strip().isalpha() for text in texts])
+    chance, is_real = (WINDOW * frequency).clamp_min(1e-12), (ids >= 0).float()
+    rarity = -chance.log() * (is_word & (chance < MAX_CHANCE_OF_TOPIC))
+
+    peaks, before = (windows[:, :, TOKENS_BEFORE - back, None] for back in (0, 1))
+    is_shown = (words[windows] == words[peaks]) | (torch.arange(WINDOW) == TOKENS_BEFORE - 1)
+    rows = zip(
+        peaks[:, :, 0].tolist(),
+        _most_common(peaks, words, is_real),
+        _most_common(before, words, is_real),
+        _most_common(windows * ~is_shown, words, rarity),
+        promoted,
+        strict=True,
+    )
+    return [_label(texts, *row) for row in rows]
+
+
+def shown(token: str) -> str:
+    """A token without the spaces around it, unless it has nothing else."""
+    return token.strip(" ").replace("\n", "↵").replace("\t", "⇥") or "␣" * bool(token)
+
+
+def _label(
+    texts: list[str],
+    peaks: list[int],
+    peak: _Common,
+    before: _Common,
+    topic: _Common,
+    promoted: str,
+) -> str:
+    peaks = [token for token in peaks if token]
+    enough = max(2, len(peaks) / 2)
+    if peak.n_contexts >= enough:
+        head = shown(texts[before.token] * (before.n_contexts >= enough) + texts[peak.token])
+    elif before.n_contexts >= enough:
+        head = f"after {shown(texts[before.token])}"
+    else:
+        ranked = sorted(peaks, key=lambda token: -peaks.count(token))
+        head = " · ".join(list(dict.fromkeys(shown(texts[token]) for token in ranked))[:3])
+    near = f" (near {shown(texts[topic.token])})" if topic.n_contexts >= max(3, enough) else ""
+    return f"{head or SILENT}{near} → {shown(promoted)}"
+
+
+def _renumbered(windows: Tensor) -> tuple[Tensor, Tensor]:
+    """The ids that occur, of which -1 is the first, and the windows as indices into them."""
+    occurs = (windows.flatten() + 1).bincount() > 0
+    occurs[0] = True
+    return occurs.nonzero()[:, 0] - 1, (occurs.cumsum(0) - 1)[windows + 1]
+
+
+def _most_common(tokens: Tensor, words: Tensor, weights: Tensor) -> list[_Common]:
+    """For each feature, a token of the word with the largest number of contexts times weight."""
+    n_contexts, tokens = tokens.shape[1], tokens.flatten(1)
+    contexts = torch.arange(n_contexts).repeat_interleave(tokens.shape[1] // n_contexts)
+    pairs, order = (words[tokens] * n_contexts + contexts).sort()
+    found, outside = pairs // n_contexts, pairs.new_full((len(pairs), 1), -1)
+    runs = (found.diff(prepend=outside) != 0).cumsum(1) - 1
+    is_new_context = pairs.diff(prepend=outside) != 0
+    counts = torch.zeros_like(runs).scatter_add_(1, runs, is_new_context.long()).gather(1, runs)
+    scores, best = ((counts - 0.9) * weights[found]).max(1, keepdim=True)
+    chosen, counts = tokens.gather(1, order.gather(1, best)), counts.gather(1, best)
+    return list(map(_Common, chosen[:, 0].tolist(), (counts[:, 0] * (scores[:, 0] > 0)).tolist()))

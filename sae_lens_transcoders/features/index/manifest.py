@@ -1,0 +1,118 @@
+"""What an index was made from and how far it has read. It is JSON in its table's metadata."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from sae_lens_transcoders.data.contexts import Context
+from sae_lens_transcoders.files import require_known_version
+from sae_lens_transcoders.transcoders.fingerprint import is_same
+
+FORMAT_VERSION = 1
+KEY = "sae_lens_transcoders"
+Contexts = Iterator[tuple[Context, Tensor]]
+
+
+@dataclass
+class IndexedLayer:
+    layer: int
+    n_features: int
+    fingerprint: str
+    n_tokens: list[int]
+    """By source, without the layer's attention sinks."""
+
+
+@dataclass
+class IndexedSource:
+    """A source is recognised by its first context, so its file may be renamed, or grow."""
+
+    name: str
+    opening: tuple[int, int]
+    """The length and the checksum of that context."""
+    n_tokens: int = 0
+    """That count, before attention sinks are left out."""
+    n_read: int = 0
+    checksum: int = 0
+    """Of the `n_read` tokens so far, counted or not."""
+    is_complete: bool = False
+
+    def unread(self, contexts: Contexts, max_tokens: int | None) -> Contexts:
+        """Skip what the index has, and keep count of the rest as it is taken."""
+        n_left, checksum = self.n_read, 0
+        for context, counted in contexts:
+            old, new = context.tokens[:n_left], context.tokens[n_left:]
+            checksum, n_left = _checksum(old, checksum), n_left - len(old)
+            if old and not n_left and checksum != self.checksum:
+                raise self._changed()
+            if new:
+                counted[: len(old)] = False
+                self.n_read, self.checksum = self.n_read + len(new), _checksum(new, self.checksum)
+                self.n_tokens += int(counted.sum())
+                yield from [(context, counted)] if counted.any() else ()
+        if n_left and (max_tokens is None or max_tokens > self.n_tokens):
+            raise self._changed()
+
+    def _changed(self) -> ValueError:
+        return ValueError(
+            f"The data starts like {self.name}, which the index has read, but goes on otherwise. "
+            "Index just the new rows, or name another folder."
+        )
+
+
+@dataclass
+class Manifest:
+    model: dict[str, str | None]
+    """A `ModelIdentity`, as in a transcoder's metadata."""
+    layers: list[IndexedLayer]
+    """The table has their features in this order."""
+    n_contexts: int
+    context_size: int
+    sources: list[IndexedSource] = field(default_factory=list)
+    passage_files: list[dict[str, Any]] = field(default_factory=list)
+    next_passage: int = 0
+
+    def source_of(self, name: str, contexts: Contexts) -> tuple[int, Contexts]:
+        """The number of the source that has these contexts, which is added if it is new."""
+        if (first := next(contexts, None)) is None:
+            raise ValueError(f"{name} has no tokens to read.")
+        tokens, contexts = first[0].tokens, chain([first], contexts)
+        for number, source in enumerate(self.sources):
+            if _checksum(tokens[: source.opening[0]]) == source.opening[1]:
+                return number, contexts
+        if any(source.name == name for source in self.sources):
+            name = f"{name} ({len(self.sources) + 1})"
+        self.sources.append(IndexedSource(name, (len(tokens), _checksum(tokens))))
+        for layer in self.layers:
+            layer.n_tokens.append(0)
+        return len(self.sources) - 1, contexts
+
+    def layer(self, layer: int) -> IndexedLayer:
+        if found := next((one for one in self.layers if one.layer == layer), None):
+            return found
+        layers = [one.layer for one in self.layers]
+        raise ValueError(f"The index has no layer {layer!r}, only {layers}.")
+
+    def require_transcoder(self, layer: int, fingerprint: str) -> None:
+        if not is_same(self.layer(layer).fingerprint, fingerprint):
+            raise ValueError(f"The index was made with another transcoder for layer {layer}.")
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "Manifest":
+        saved = json.loads(text)
+        require_known_version(saved.pop("format_version"), FORMAT_VERSION, "it")
+        saved["layers"] = [IndexedLayer(**one) for one in saved["layers"]]
+        saved["sources"] = [IndexedSource(**one) for one in saved["sources"]]
+        return cls(**saved)
+
+
+def _checksum(tokens: list[int], so_far: int = 0) -> int:
+    return zlib.crc32(np.array(tokens, "<i4").tobytes(), so_far)
