@@ -9,13 +9,13 @@ import argparse
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import torch
+from sae_lens import LanguageModelSAERunnerConfig, LoggingConfig
 from timing import anonymous_peak, free_memory, hardware, seconds
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
@@ -44,14 +44,21 @@ def cost(args):
         inputs = model, transcoders, args.data
         _, plain, _ = timed(partial(slt.evaluate, *inputs, max_tokens=n_tokens, losses=False))
         with tempfile.TemporaryDirectory() as folder:
-            index, taken, gb = timed(partial(slt.index_features, *inputs, folder, max_tokens=n_tokens))
-        print(f"{index}: {taken:.1f} s, {taken / plain:.2f} x evaluate's {plain:.1f} s; {gb:.2f} GB", flush=True)
+            index, taken, gb = timed(
+                partial(slt.index_features, *inputs, folder, max_tokens=n_tokens)
+            )
+        print(
+            f"{index}: {taken:.1f} s, {taken / plain:.2f} x evaluate's {plain:.1f} s; {gb:.2f} GB",
+            flush=True,
+        )
 
 
 def stand_in(layer, d_model, d_sae, k):
     weights = {"W_enc": torch.randn(d_sae, d_model), "W_dec": torch.randn(d_sae, d_model)}
     weights |= {"b_enc": torch.zeros(d_sae), "b_dec": torch.zeros(d_model)}
-    return assemble(*StoredTranscoder(weights, site_metadata(layer), k).for_loading("cpu", None, False))
+    return assemble(
+        *StoredTranscoder(weights, site_metadata(layer), k).for_loading("cpu", None, False)
+    )
 
 
 def large(args):
@@ -63,27 +70,88 @@ def large(args):
     with tempfile.TemporaryDirectory() as temporary:
         for n_tokens in args.tokens:
             folder = args.out or Path(temporary, str(n_tokens))
-            index, taken, gb = timed(partial(slt.index_features, model, transcoders, args.data, folder, max_tokens=n_tokens))
+            index, taken, gb = timed(
+                partial(
+                    slt.index_features, model, transcoders, args.data, folder, max_tokens=n_tokens
+                )
+            )
             size = sum(file.stat().st_size for file in Path(folder).rglob("*.parquet")) / 1e9
-            print(f"{index}: {taken:.0f} s, {gb:.2f} GB of memory, {size:.2f} GB on disk", flush=True)
+            print(
+                f"{index}: {taken:.0f} s, {gb:.2f} GB of memory, {size:.2f} GB on disk", flush=True
+            )
         for name, call in {
             "open": partial(slt.FeatureIndex.load, folder),
             "one card": lambda: index[3, 17],
             "search for a rare word": partial(index.search, "tariff"),
             "search for 'the'": partial(index.search, "the"),
             "search by promoted token": partial(index.search_promoted, "tariff"),
-            "search by examples": partial(index.search_examples, model, transcoders, ["a tariff"], ["a"]),
+            "search by examples": partial(
+                index.search_examples, model, transcoders, ["a tariff"], ["a"]
+            ),
             "search by direction": partial(index.search_direction, transcoders, torch.randn(32)),
             "neighbours": partial(index.neighbours, transcoders, 3, 17),
         }.items():
             print(f"{name}: {seconds(call, repeats=3, warm_ups=0):.2f} s", flush=True)
 
 
+def dashboard(args):
+    """Both get the same rows of tokens and the same ReLU transcoder, trained on first use."""
+    if not Path(args.transcoders).exists():
+        sae = slt.ReLUTrainingTranscoderConfig(d_sae=args.d_sae, target_l0=32, layers=[6])
+        sizes = {
+            "training_tokens": 65_536,
+            "train_batch_size_tokens": 512,
+            "n_sequences_in_buffer": 64,
+        }
+        paths = {"dataset_path": args.data, "output_path": args.transcoders}
+        cfg = LanguageModelSAERunnerConfig(
+            sae=sae, model_name=GPT2, logger=LoggingConfig(log_to_wandb=False), **sizes, **paths
+        )
+        slt.TranscoderTrainingRunner(cfg).run()
+    transcoder, tokenizer = (
+        slt.load_transcoder(args.transcoders),
+        AutoTokenizer.from_pretrained(GPT2),
+    )
+    text = " ".join(
+        json.loads(line)["text"] for line in Path(args.data).read_text().splitlines()[:400]
+    )
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"])[: args.tokens[0] // 128 * 127]
+    rows = torch.nn.functional.pad(ids.view(-1, 127), (1, 0), value=tokenizer.bos_token_id)
+    torch.backends.mkldnn.enabled = False  # so that both take all products from MKL
+    model = slt.load_model(GPT2, "cpu", model_class_name="AutoModelForCausalLM")
+    with tempfile.TemporaryDirectory() as folder:
+        index, ours, _ = timed(partial(slt.index_features, model, transcoder, rows, folder))
+        weights = {
+            name: getattr(transcoder, name).detach()
+            for name in ("W_enc", "b_enc", "W_dec", "b_dec")
+        }
+        torch.save({"weights": weights, "rows": rows}, file := Path(folder, "inputs.pt"))
+        line = [
+            os.environ["SAE_DASHBOARD_PYTHON"],
+            Path(__file__).with_name("sae_dashboard_side.py"),
+            file,
+        ]
+        print(f"{index}: {ours:.1f} s", flush=True)
+        for size in args.feature_batches:
+            output = subprocess.run(
+                [*line, str(size)], stdout=subprocess.PIPE, text=True, check=True
+            )
+            theirs, largest = json.loads(output.stdout.splitlines()[-1])
+            own = [card.max_activation for card in index]
+            miss = (torch.tensor(largest) - torch.tensor(own)).abs().median()
+            print(
+                f"SAEDashboard, {size} features at a time: {theirs:.0f} s ({theirs / ours:.1f} x); "
+                f"the largest activations differ by {miss:.0e} in the median",
+                flush=True,
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=["cost", "large", "dashboard"])
     parser.add_argument("data", help="a corpus")
-    parser.add_argument("--transcoders", help="for cost")
+    parser.add_argument("--transcoders", help="for cost and dashboard")
+    parser.add_argument("--feature_batches", type=int, nargs="+", default=[256, 1024])
     parser.add_argument("--layers", type=int, nargs="+")
     parser.add_argument("--tokens", type=int, nargs="+", default=[50_000])
     parser.add_argument("--d_sae", type=int, default=163_840)

@@ -1,6 +1,7 @@
 """What each format version wrote must go on opening. Never write the files in `stored/` again."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,25 @@ def test_a_vector_loads():
 def test_the_note_in_a_converted_file_is_read():
     metadata = slt.load_transcoder(STORED / "1/converted.pt").cfg.metadata
     assert (metadata.model_name, metadata.context_size) == ("org/model", 77)
+
+
+def test_an_index_opens_and_takes_more_text():
+    shutil.copytree(STORED / "1/index", "index")
+    model, transcoder = tiny.model("llama"), release_transcoder(k=2, d_sae=6)[0]
+    model.tokenizer = tiny.tokenizer()
+    stored, fresh = (
+        slt.FeatureIndex.load("index"),
+        slt.index_features(model, transcoder, prose(3), "fresh"),
+    )
+    assert stored.search("river") and [c.histogram for c in stored] == [c.histogram for c in fresh]
+    longer, fresh = (slt.index_features(model, transcoder, prose(9), f) for f in ("index", "fresh"))
+    assert longer.sources == fresh.sources != stored.sources
+    assert [card.histogram for card in longer] == [card.histogram for card in fresh]
+
+
+def test_annotations_load():
+    graph = slt.Graph.load(STORED / "1").with_annotations(STORED / "1/annotations.json")
+    assert graph.groups == {"Two": graph.features[:2]} and graph.label(graph.pinned[0]) == "Out"
 
 
 def test_a_graph_loads_and_can_be_checked():

@@ -1,7 +1,6 @@
 """Data for the demo and the tutorials. A language model wrote the requests."""
 
 import ast
-import itertools
 import random
 import sysconfig
 from pathlib import Path
@@ -24,6 +23,35 @@ TOOLS = [
     }
 ]
 _THINGS = ("list", "sentence", "matrix", "queue", "dictionary", "file name", "binary tree", "graph")
+_DOING = (
+    "Save",
+    "Write",
+    "Store",
+    "Add",
+    "Create",
+    "Put down",
+    "Export",
+    "Record",
+    "Append",
+    "Dump",
+)
+_TALKING = (
+    *("Explain", "Discuss", "Critique", "Consider", "Describe"),
+    *("Summarize", "Review", "Compare", "Analyze", "Evaluate"),
+)
+_ACTIONS = ("printing", "parsing", "hashing", "splitting", "merging", "encoding", "searching")
+_DOCUMENTS = (
+    "a short note on",
+    "my thoughts about",
+    "a list of facts on",
+    "the report on",
+    "a poem about",
+)
+_TOPICS = (
+    *("the weather", "our budget", "ancient Rome", "the team meeting", "black holes", "coffee"),
+    *("my holiday", "chess openings", "the election", "jazz", "machine learning", "the garden"),
+)
+_FORMS = ("{Verb} {what}.", "{Verb} {what}.", "Please {verb} {what}.", "Can you {verb} {what}?")
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 _NOT_THE_LIBRARY = {"test", "tests", "idle_test", "site-packages", "dist-packages", "lib2to3"}
 
@@ -54,11 +82,19 @@ def probe_requests() -> list[str]:
     return _requests("reversing", "sorting", "copying", "validating")
 
 
+def conversation(request: str) -> dict[str, Any]:
+    """One user turn, for an assistant that has `TOOLS`."""
+    return {"messages": [{"role": "user", "content": request}], "tools": TOOLS}
+
+
 def training_conversations() -> list[dict[str, Any]]:
-    """Conversations like the probes but about other tasks. Each ends with the user's turn."""
-    requests = _requests("printing", "parsing", "hashing", "splitting", "merging", "encoding")
-    return [
-        {"messages": [{"role": "user", "content": f"{verb} {request}"}], "tools": TOOLS}
-        for request, other in zip(requests, itertools.cycle(CORRUPT_VERBS))
-        for verb in (*CLEAN_VERBS, other)
+    """Requests with twenty verbs, in a fixed random order. None is about a probe's task."""
+    rng = random.Random(0)
+    subjects = [request.rstrip(".") for request in _requests(*_ACTIONS)]
+    subjects += [f"{document} {topic}" for document in _DOCUMENTS for topic in _TOPICS]
+    requests = [
+        rng.choice(_FORMS).format(Verb=verb, verb=verb.lower(), what=what)
+        for verb in (*_DOING, *_TALKING)
+        for what in subjects
     ]
+    return list(map(conversation, rng.sample(requests, len(requests))))

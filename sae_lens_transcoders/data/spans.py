@@ -56,7 +56,7 @@ def find_spans(tokens: Sequence[str]) -> list[Span]:
         start = spans[-1].end if spans else 0  # the first takes in BOS
         if kind in ("system", "text"):
             spans += _with_schemas(tokens, Span(start, end, kind, kind))
-        elif kind == "assistant" and end - start == 1 and end < len(tokens):
+        elif kind == "assistant" and spans and start + 1 == end < len(tokens):
             spans[-1] = spans[-1]._replace(end=end)  # Mistral's closing mark, before another turn
         else:
             role = "tool result" if kind == "result" else kind

@@ -15,6 +15,8 @@ MAX_BOXES, MAX_TARGETS, MAX_SOURCES = 15, 2, 4
 N_CLUSTERED = 60
 MAX_DISTANCE = 0.5
 """Between the groups that are merged, where 0 is the same signature and 1 an unrelated one."""
+LAYER_DISTANCE = 0.4
+"""Added between the lowest and the highest layer, so that a chain of steps is not one box."""
 
 
 def propose(graph: BaseGraph) -> tuple[list[list[Node]], list[Node]]:
@@ -39,6 +41,12 @@ def _clusters(graph: BaseGraph, features: list[Node]) -> list[list[Node]]:
     signatures, signs = _signatures(graph, rows), graph.effects[rows] > 0
     # Features that push the target in opposite ways are never alike.
     distances = (1 - signatures @ signatures.T).clamp_min(0) + 100 * (signs[:, None] != signs)
+    layers = torch.tensor([node.layer for node in features])
+    distances += (
+        LAYER_DISTANCE
+        * (layers[:, None] - layers).abs()
+        / (layers.max() - layers.min()).clamp_min(1)
+    )
     pairs = torch.triu_indices(len(rows), len(rows), 1).unbind()
     tree = linkage(distances[pairs].double().numpy(), "average")
     groups: dict[int, list[Node]] = {}

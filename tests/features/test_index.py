@@ -62,7 +62,9 @@ def all_activations(rows, weights, layer, k, signed=False):
 
 def assert_is_brute_force(card, rows, values):
     values = [own[:, card.feature].tolist() for own in values]
-    firings = [(a, row, at) for row, own in zip(rows, values, strict=True) for at, a in enumerate(own) if a]
+    firings = [
+        (a, row, at) for row, own in zip(rows, values, strict=True) for at, a in enumerate(own) if a
+    ]
     assert card.firing_rate == pytest.approx(len(firings) / sum(len(row) - 1 for row in rows))
     positive = [one for one in firings if one[0] > 0]
     bounds = zip(card.bin_edges, card.bin_edges[1:], strict=False)
@@ -87,7 +89,12 @@ def assert_is_brute_force(card, rows, values):
     assert dict(card.peak_tokens) == pytest.approx(dict(Counter(by_token).most_common(6)), abs=1e-4)
     assert card.max_activation == pytest.approx(max(by_token.values(), default=0), abs=1e-4)
 
-    windows = [window(row, own, at) for row, own in zip(rows, values, strict=True) for at, a in enumerate(own) if a]
+    windows = [
+        window(row, own, at)
+        for row, own in zip(rows, values, strict=True)
+        for at, a in enumerate(own)
+        if a
+    ]
     for one in card.contexts + card.samples:
         own = pytest.approx(one.activations, rel=1e-3, abs=1e-4)
         assert any(tokens == one.tokens and truth == own for tokens, truth in windows)
@@ -140,7 +147,12 @@ def assert_same_cards(one, other):
     def plain(card):
         shown = card.contexts + card.samples
         texts = [e.tokens[: e.peak + 1] for e in card.contexts], len(shown), card.promotes
-        return texts, card.histogram, card.firing_rate, pytest.approx([e.activation for e in shown], abs=1e-4)
+        return (
+            texts,
+            card.histogram,
+            card.firing_rate,
+            pytest.approx([e.activation for e in shown], abs=1e-4),
+        )
 
     assert [(*own[:3], own[3].expected) for own in map(plain, one)] == list(map(plain, other))
 
@@ -194,7 +206,9 @@ def test_ranks_make_the_index_of_one_process_and_go_on_from_it(command):
 
 def test_more_text_is_added_and_none_is_counted_twice(llama):
     transcoder, first, second = release_transcoder()[0], token_rows(40), token_rows(30, seed=1)
-    parts = [slt.index_features(llama, transcoder, rows, f"part{len(rows)}") for rows in (first, second)]
+    parts = [
+        slt.index_features(llama, transcoder, rows, f"part{len(rows)}") for rows in (first, second)
+    ]
     whole = slt.index_features(llama, transcoder, first + second, "whole")
     for rows in (first[:9], second, first, first, second):
         index = slt.index_features(llama, transcoder, rows, "index")
@@ -210,7 +224,9 @@ def test_more_text_is_added_and_none_is_counted_twice(llama):
 def test_a_text_file_that_has_grown_or_moved_is_read_on_from_mid_context(llama):
     transcoder, rows = release_transcoder()[0], prose(30)
     for name, n_rows in (("a.jsonl", 11), ("moved.jsonl", 30)):
-        index = slt.index_features(llama, transcoder, write_jsonl(Path(name), rows[:n_rows]), "index")
+        index = slt.index_features(
+            llama, transcoder, write_jsonl(Path(name), rows[:n_rows]), "index"
+        )
     whole = slt.index_features(llama, transcoder, "moved.jsonl", "whole")
     assert index.sources == {"a.jsonl": whole.sources["moved.jsonl"]}
     assert [card.histogram for card in index] == [card.histogram for card in whole]
@@ -228,7 +244,10 @@ def test_an_index_refuses_what_it_was_not_made_with(llama, model_folder):
         ("another transcoder", lambda: index.neighbours(other, 1, 0)),
         ("another transcoder", lambda: graph.with_cards(index)),
         ("other weights", lambda: slt.index_features(other_model, transcoder, rows, "index")),
-        ("n_contexts 8", lambda: slt.index_features(llama, transcoder, rows, "index", n_contexts=2)),
+        (
+            "n_contexts 8",
+            lambda: slt.index_features(llama, transcoder, rows, "index", n_contexts=2),
+        ),
         ("no layer 0", lambda: index[0, 1]),
         ("0 to 95", lambda: index[1, -1]),
         ("layer, number", lambda: index[1]),
@@ -245,7 +264,9 @@ def test_an_index_refuses_what_it_was_not_made_with(llama, model_folder):
 
 
 def test_a_conversations_contexts_name_their_turn_or_schema(llama):
-    index = slt.index_features(llama, word_detectors(llama, "L7=", "abc"), conversations(9), "index")
+    index = slt.index_features(
+        llama, word_detectors(llama, "L7=", "abc"), conversations(9), "index"
+    )
     spans = [{one.span for one in index[0, feature].contexts} for feature in range(3)]
     assert spans == [{"schema of look"}, {"turn 1 (user)"}, {"turn 2 (assistant)"}]
     (context,) = index[0, 1].contexts
@@ -254,8 +275,8 @@ def test_a_conversations_contexts_name_their_turn_or_schema(llama):
 
 @pytest.fixture
 def planted(llama):
-    """Feature 0 fires on Q and promotes x, 1 on Z and y, and 2 on J and x. Feature 3 never fires."""
-    rng, transcoder = random.Random(0), word_detectors(llama, "QZJ#", "xyxw")
+    """Feature 0 fires on Q and promotes x, 1 on Z and i, and 2 on J and x. 3 never fires."""
+    rng, transcoder = random.Random(0), word_detectors(llama, "QZJ#", "xixw")
     texts = [row["text"] for row in prose(40)]
     words = ["Quilt", "Quilts", "quilt or Zinc", "a Jar"]
     rows = [f"{text} {rng.randint(10, 99)} {words[i % 4]} {i}" for i, text in enumerate(texts)]
@@ -269,7 +290,9 @@ def numbers(cards):
 
 def test_each_search_finds_the_planted_feature(planted, llama):
     index, transcoder = planted
-    assert numbers(index.search("QUILT"))[:2] == [0, 1] and numbers(index.search("or  zinc", 1)) == [1]
+    assert numbers(index.search("QUILT"))[:2] == [0, 1] and numbers(
+        index.search("or  zinc", 1)
+    ) == [1]
     assert index.search("uilt") == index.search("(.*") == index.search("quilt", layers=[]) == []
     assert set(numbers(index.search_promoted(" X", 2))) == {0, 2}
     assert numbers(index.search_examples(llama, transcoder, ["Zoo Q", "a Z"], ["Q", "J"])) == [1]
@@ -277,7 +300,7 @@ def test_each_search_finds_the_planted_feature(planted, llama):
     assert numbers(index.neighbours(transcoder, 0, 0, n=1)) == [2]
     (best,) = index.search_direction(transcoder, slt.Vector(3 * transcoder.W_dec[1].detach(), 1), 1)
     assert (best.feature, best.score) == (1, pytest.approx(1))
-    assert [index[0, f].label for f in (1, 3)] == ["Z → y", "never fired → w"]
+    assert [index[0, f].label for f in (1, 3)] == ["Z → i", "never fired"]
 
 
 def test_steering_in_units_of_the_largest_activation(planted, llama):
@@ -294,13 +317,19 @@ def test_steering_in_units_of_the_largest_activation(planted, llama):
 
 def test_profiles_are_the_indexs_cards(llama):
     transcoder, rows = release_transcoder()[0], token_rows(80)
-    index, page = slt.index_features(llama, transcoder, rows, "index"), slt.profile_features(llama, transcoder, [40, 3], rows)
+    index, page = (
+        slt.index_features(llama, transcoder, rows, "index"),
+        slt.profile_features(llama, transcoder, [40, 3], rows),
+    )
     assert_same_cards(page.profiles, index.cards([(1, 40), (1, 3)]))
     assert page.to_dict()["profiles"][1] == asdict(page.profiles[1])
 
 
 def test_pandas_opens_it(planted):
-    features, stored = pandas.read_parquet("index/features.parquet"), pandas.read_parquet("index/passages")
+    features, stored = (
+        pandas.read_parquet("index/features.parquet"),
+        pandas.read_parquet("index/passages"),
+    )
     context = features.set_index(["layer", "feature"]).loc[0, 1]["contexts"][0]
     passage = stored.set_index("passage").loc[context["passage"]]
     assert passage["tokens"][context["position"] - passage["start"]] == "Z"
@@ -326,14 +355,16 @@ def test_the_command_searches_in_every_way(planted, llama, capsys):
     llama.save_pretrained("model"), tiny.tokenizer().save_pretrained("model")
     slt.save_release(planted[1], "tcs")
     slt.Vector(planted[1].W_dec[1].detach(), 1).save("v.safetensors")
-    for number, (flags, feature) in enumerate([
-        (["--search", "jar"], 2),
-        (["--promotes", "y"], 1),
-        (["--features", "0:3"], 3),
-        (["--near", "0:2"], 0),
-        (["--direction", "v.safetensors"], 1),
-        (["--like", "Q Z", "--unlike", "Z", "--model", "model"], 0),
-    ]):
+    for number, (flags, feature) in enumerate(
+        [
+            (["--search", "jar"], 2),
+            (["--promotes", "i"], 1),
+            (["--features", "0:3"], 3),
+            (["--near", "0:2"], 0),
+            (["--direction", "v.safetensors"], 1),
+            (["--like", "Q Z", "--unlike", "Z", "--model", "model"], 0),
+        ]
+    ):
         assert main(["features", "tcs", "--index", "index", *flags, "--out", f"out{number}"]) == 0
         saved = json.loads(Path(f"out{number}/results.json").read_text())
         assert saved["profiles"][0]["feature"] == feature

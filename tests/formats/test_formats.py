@@ -30,11 +30,11 @@ from support.truth import python, random_weights, save_release
 os.environ["SPARSIFY_DISABLE_TRITON"] = "1"
 HOLDERS = {
     "relu": {"sae_lens", "release", "circuit_tracer"},
-    "topk": {"sae_lens", "release", "sparsify"},
+    "topk": {"sae_lens", "release", "sparsify", "circuit_tracer"},
     "signed_topk": {"sae_lens", "release", "circuit_tracer"},
     "jumprelu": {"sae_lens", "circuit_tracer"},
     "relu_skip": {"sae_lens", "circuit_tracer"},
-    "topk_skip": {"sae_lens", "sparsify"},
+    "topk_skip": {"sae_lens", "sparsify", "circuit_tracer"},
     "signed_topk_skip": {"sae_lens", "circuit_tracer"},
     "jumprelu_skip": {"sae_lens", "circuit_tracer"},
 }

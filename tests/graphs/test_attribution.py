@@ -375,7 +375,7 @@ def test_a_saved_graph_is_neuronpedias_and_loads_back(llama, transcoders):
     node, layer, feature = saved["nodes"][1], graph.nodes[1].layer, graph.nodes[1].number
     assert node["node_id"] == f"{layer}_{feature}_{graph.nodes[1].position}"
     assert node["feature"] == sum(range(layer + feature + 1)) + feature
-    with pytest.raises(FileExistsError, match="already holds a graph"):
+    with pytest.raises(FileExistsError, match="already holds a report"):
         graph.save("graph0")
     Path("graph0/graph.json").write_text(json.dumps(saved | {"links": [{"source": "none"}]}))
     with pytest.raises(ValueError, match="is damaged"):

@@ -1,9 +1,5 @@
 import html
 import json
-import os
-import re
-import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,24 +8,15 @@ import pytest
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
 
+from support.browser import ATTACK
 from support.corpus import write_jsonl
 from support.truth import random_weights, save_release
 
-ATTACK = "</script><script>document.title='run'</script><img src=x onerror=document.title='run'>"
 
-
-def in_chromium(page):
+def in_chromium(page, file):
     """The page's title and body once its scripts have run."""
-    if (browser := shutil.which("chromium")) is None:
-        pytest.skip("needs Chromium")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    command = [browser, *flags, f"--user-data-dir={Path('profile').absolute()}", "--dump-dom"]
-    dom = subprocess.run(
-        [*command, page.absolute().as_uri()], capture_output=True, text=True, timeout=120
-    ).stdout
-    return re.search("<title>(.*?)</title>", dom)[1], dom.rpartition("<main>")[2]
+    page.goto(file.absolute().as_uri())
+    return page.title(), page.inner_html("main")
 
 
 @pytest.fixture
@@ -39,7 +26,7 @@ def shared_flags(model_folder):
     return ["--model", model_folder(), "--out", "out"]
 
 
-def test_explain_writes_a_page_whose_plots_draw_and_whose_text_stays_text(shared_flags):
+def test_explain_writes_a_page_whose_plots_draw_and_whose_text_stays_text(shared_flags, page):
     Path("requests.txt").write_text("".join(f"{i} {ATTACK}\n" for i in range(6)))
     pairs = ["--requests", "requests.txt", "--clean_verbs", "Do", "--corrupt_verbs", "See"]
     command = ["explain", *shared_flags, *pairs, "--token", "<|call|>", "--transcoders", "tcs"]
@@ -50,22 +37,24 @@ def test_explain_writes_a_page_whose_plots_draw_and_whose_text_stays_text(shared
     assert slt.Vector.load("out/vector.safetensors").values.norm() == results["vector_norm"]
     assert main(command) == 1  # the report is not overwritten
 
-    title, body = in_chromium(Path("out/report.html"))
+    title, body = in_chromium(page, Path("out/report.html"))
     assert title.startswith("Why") and "<img" not in body
     assert html.escape(ATTACK, quote=False) in body
-    assert body.count('class="js-plotly-plot"') == 3
+    assert body.count('class="js-plotly-plot"') == 2
+    page.locator("#map .node.feature").last.click()
+    assert page.locator("#panel .card").count() == 1
 
 
-def test_markup_in_tokens_stays_text_in_a_plot(shared_flags, llama):
+def test_markup_in_tokens_stays_text_in_a_circuit(shared_flags, llama, page):
     transcoder = slt.load_transcoder("tcs", layer=1)
     circuit = slt.trace_circuit(llama, transcoder, [1, 2, 3], lambda logits: logits[0, -1, 0])
     circuit = replace(circuit, tokens=["", ATTACK, "<b>bold</b>"])
-    title, body = in_chromium(circuit.save("out"))
-    assert title == "Circuit" and "&lt;b&gt;bold&lt;/b&gt;</tspan>" in body
+    title, body = in_chromium(page, circuit.save("out"))
+    assert title.startswith("A circuit") and "&lt;b&gt;bold&lt;/b&gt;</text>" in body
     assert circuit._repr_html_().count("<") == 2  # the frame's own tags
 
 
-def test_features(shared_flags, capsys):
+def test_features(shared_flags, capsys, page):
     data = write_jsonl(Path("a.jsonl"), [{"text": ATTACK}])
     best = int(random_weights(seed=1)["b_enc"].argmax())
     assert (
@@ -75,5 +64,5 @@ def test_features(shared_flags, capsys):
     profiles = json.loads(Path("out/results.json").read_text())["profiles"]
     assert [(one["layer"], one["feature"]) for one in profiles] == [(0, 3), (1, best)]
     assert str(best) in capsys.readouterr().out
-    title, body = in_chromium(Path("out/report.html"))
-    assert title.startswith("Features") and "rgba(255, 170, 0" in body and "<script" not in body
+    title, body = in_chromium(page, Path("out/report.html"))
+    assert title.startswith("Features") and "<mark" in body and "<script" not in body

@@ -15,7 +15,10 @@ def word_detectors(model, fires_on, promotes):
     Feature i fires on just the letter `fires_on[i]`, and promotes `promotes[i]` most.
     """
     model.model.layers[0].self_attn.o_proj.weight.zero_()
-    inputs, outputs = (tiny.tokenizer()(text, add_special_tokens=False)["input_ids"] for text in (fires_on, promotes))
+    inputs, outputs = (
+        tiny.tokenizer()(text, add_special_tokens=False)["input_ids"]
+        for text in (fires_on, promotes)
+    )
     x = mlp_pairs(model, torch.arange(261)[None], layer=0)[0][0]
     readout = model.lm_head.weight[:261] * model.model.norm.weight
     W_enc, W_dec = (

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -22,6 +21,8 @@ from sae_lens_transcoders.replacement.model import ReplacementModel
 _TEXTS = pa.list_(pa.string())
 _LENS_TYPES = {"promotes": _TEXTS, "promotes_z": pa.list_(pa.float32()), "suppresses": _TEXTS}
 _ROWS_AT_ONCE = 4096
+_LATE = 0.8
+"""From this share of the depth on, a label always names a promoted token."""
 
 
 class Describer:
@@ -63,12 +64,13 @@ class Describer:
         best = {name: tally.contexts.fields[name][rows].cpu() for name in ("passage", "position")}
         is_taken = (tally.contexts.scores[rows] > -torch.inf).cpu()
         windows = tokens.windows(best["passage"].where(is_taken, -1), best["position"])
-        promoted = pc.list_element(lens["promotes"], 0).to_pylist()
+        is_late = layer >= _LATE * self._replacement.adapter.n_layers
+        promoted = lens["promotes"].to_pylist()
         return pa.table(
             {
                 "layer": array(torch.full_like(numbers, layer)),
                 "feature": array(numbers),
-                "label": labels(windows, promoted, self._vocabulary, tokens.counts),
+                "label": labels(windows, promoted, is_late, self._vocabulary, tokens.counts),
                 **columns,
                 **{name: lens[name].cast(kind) for name, kind in _LENS_TYPES.items()},
             }

@@ -2,6 +2,9 @@
 
 "New York (near mayor) → City" fires on "York" after "New" in at least half of them, often has the
 rare word "mayor" close by, and promotes "City". With no common token it lists the first few.
+
+Far from the output, most promoted tokens are noise. There, the arrow needs a context in which the
+promoted token really comes next.
 """
 
 from typing import NamedTuple
@@ -23,7 +26,11 @@ class _Common(NamedTuple):
 
 
 def labels(
-    windows: Tensor, promoted: list[str], vocabulary: Vocabulary, counts: Tensor
+    windows: Tensor,
+    promoted: list[list[str]],
+    is_late: bool,
+    vocabulary: Vocabulary,
+    counts: Tensor,
 ) -> list[str]:
     """`windows` (features, contexts, window) has token ids or -1, and `counts` the corpus's."""
     ids, windows = _renumbered(windows)
@@ -36,13 +43,20 @@ def labels(
     rarity = -chance.log() * (is_word & (chance < MAX_CHANCE_OF_TOPIC))
 
     peaks, before = (windows[:, :, TOKENS_BEFORE - back, None] for back in (0, 1))
-    is_shown = (words[windows] == words[peaks]) | (torch.arange(WINDOW) == TOKENS_BEFORE - 1)
+    is_shown = (words[windows] == words[peaks]) | (
+        (torch.arange(WINDOW) - TOKENS_BEFORE).abs() == 1
+    )
     rows = zip(
         peaks[:, :, 0].tolist(),
         _most_common(peaks, words, is_real),
         _most_common(before, words, is_real),
         _most_common(windows * ~is_shown, words, rarity),
-        promoted,
+        (
+            _arrow(own, {texts[token] for token in following}, is_late)
+            for own, following in zip(
+                promoted, windows[:, :, TOKENS_BEFORE + 1].tolist(), strict=True
+            )
+        ),
         strict=True,
     )
     return [_label(texts, *row) for row in rows]
@@ -59,7 +73,7 @@ def _label(
     peak: _Common,
     before: _Common,
     topic: _Common,
-    promoted: str,
+    arrow: str,
 ) -> str:
     peaks = [token for token in peaks if token]
     enough = max(2, len(peaks) / 2)
@@ -71,7 +85,12 @@ def _label(
         ranked = sorted(peaks, key=lambda token: -peaks.count(token))
         head = " · ".join(list(dict.fromkeys(shown(texts[token]) for token in ranked))[:3])
     near = f" (near {shown(texts[topic.token])})" if topic.n_contexts >= max(3, enough) else ""
-    return f"{head or SILENT}{near} → {shown(promoted)}"
+    return f"{head or SILENT}{near}{arrow}"
+
+
+def _arrow(promoted: list[str], following: set[str], is_late: bool) -> str:
+    token = next((one for one in promoted if one in following), promoted[0] * is_late)
+    return token and f" → {shown(token)}"
 
 
 def _renumbered(windows: Tensor) -> tuple[Tensor, Tensor]:

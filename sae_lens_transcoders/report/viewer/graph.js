@@ -19,7 +19,7 @@ const view = { nShown: Math.min(ranked.length, 80), selected: [], group: null, f
 
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const mean = (items, of) => sum(items, of) / items.length;
-const signed = (value) => (value < 0 ? "−" : "+") + Number(Math.abs(value).toPrecision(3));
+const signed = (value) => (value < 0 ? "−" : "+") + Number(Math.abs(value).toPrecision(Math.abs(value) < 0.1 ? 2 : 3));
 const percent = (share) => `${Number((100 * share).toPrecision(3))}%`;
 const direction = (value) => (value < 0 ? "down" : "up");
 const counted = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
@@ -50,7 +50,8 @@ function curve(from, to) {
 
 function placeOf(node) {
   if (node.kind === "target") return node.probability === undefined ? "target" : `p = ${percent(node.probability)}`;
-  const what = { feature: `${node.layer}:${node.number}`, error: `layer ${node.layer}`, input: "input" }[node.kind];
+  if (node.kind === "input") return `input at position ${node.position}`;
+  const what = node.kind === "error" ? `layer ${node.layer}` : `${node.layer}:${node.number}`;
   return `${what} at “${clipped(tokenAt(node.position), 20)}” (${node.position})`;
 }
 

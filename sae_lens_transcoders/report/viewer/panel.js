@@ -64,8 +64,8 @@ function groupPanel(group) {
     titleField(group.name, rename),
     html("div", { class: "buttons" }, action("Ungroup", ungroup), action("Remove", remove)),
     nodeList("Members, with their effects on the target", group.members.map((node) => [node, node.effect])),
-    edgeLists(group.members),
     card && [html("h3", {}, "The first member's card"), card],
+    edgeLists(group.members),
   ];
 }
 
