@@ -46,12 +46,18 @@ def length_of(model, prompt):
     return len(model.tokenizer.apply_chat_template(prompt["messages"], **options)["input_ids"])
 
 
+def with_more_tools(model, rows, n_tokens):
+    """The shortest request, for an agent that has the others' tools too, up to that length."""
+    first, *others = sorted(rows, key=lambda row: length_of(model, row))
+    prompt, tools = dict(first), (tool for row in others for tool in row["tools"])
+    while length_of(model, prompt) < n_tokens:
+        prompt["tools"] = [next(tools), *prompt["tools"]]
+    return prompt
+
+
 def scale(model, transcoders, args):
-    rows = sorted(requests(args), key=lambda row: length_of(model, row))
     for n_tokens in args.tokens:
-        prompt, others = dict(rows[0]), (tool for row in rows[1:] for tool in row["tools"])
-        while length_of(model, prompt) < n_tokens:  # an agent with more and more tools
-            prompt["tools"] = [next(others), *prompt["tools"]]
+        prompt = with_more_tools(model, list(requests(args)), n_tokens)
         free_memory("cpu")
         start = time.perf_counter()
         with anonymous_peak() as peak:

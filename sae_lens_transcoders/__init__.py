@@ -26,12 +26,16 @@ __all__ = [
     "TranscoderTrainingRunner",
     "Vector",
     "ablate",
+    "ablate_direction",
+    "ablate_scaffold",
     "add_vector",
     "allow_other_model",
     "attribute",
     "build_pairs",
+    "check_fix",
     "choose_layer",
     "convert",
+    "dissect",
     "evaluate",
     "explain",
     "formation",
@@ -50,6 +54,7 @@ __all__ = [
     "samples",
     "save_release",
     "scale_features",
+    "score_turns",
     "score_vector",
     "set_features",
     "splice",
@@ -58,6 +63,7 @@ __all__ = [
     "steer",
     "swap_features",
     "trace_circuit",
+    "why",
 ]
 
 

@@ -2,6 +2,7 @@
 
 from sae_lens_transcoders.data import samples
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs
+from sae_lens_transcoders.decisions.ablations import ablate_direction, ablate_scaffold
 from sae_lens_transcoders.decisions.attribution import Attribution, split_write
 from sae_lens_transcoders.decisions.causal import (
     choose_layer,
@@ -10,6 +11,8 @@ from sae_lens_transcoders.decisions.causal import (
     score_vector,
 )
 from sae_lens_transcoders.decisions.contrast import Contrast
+from sae_lens_transcoders.decisions.logs import score_turns
+from sae_lens_transcoders.decisions.mechanism import dissect
 from sae_lens_transcoders.decisions.vector import Vector, add_vector
 from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
 from sae_lens_transcoders.formats.conversion import convert, save_release
@@ -34,10 +37,12 @@ from sae_lens_transcoders.report.pages import (
     FeatureIndex,
     Graph,
     attribute,
+    check_fix,
     explain,
     index_features,
     profile_features,
     trace_circuit,
+    why,
 )
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,

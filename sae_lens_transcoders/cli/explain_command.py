@@ -1,11 +1,9 @@
 import sys
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_explanation
-from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.pairs import Pair, build_pairs, read_pairs, read_requests
 from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.data.rows import Source
@@ -32,6 +30,7 @@ def run(args: Namespace) -> None:
         layer=args.layer,
         screen=not args.no_screen,
         sweep_verb=args.sweep_verb,
+        mechanism=args.mechanism,
         n_examples=args.examples,
         data=args.data,
         max_tokens=args.data and options.max_tokens(args, args.data),
@@ -45,15 +44,9 @@ def run(args: Namespace) -> None:
 
 def _pairs(args: Namespace, tokenizer: Any, date: str | None) -> list[Pair]:
     if args.pairs:
-        if args.clean_verbs or args.corrupt_verbs or args.tools or args.system:
+        if args.clean_verbs or args.corrupt_verbs or any(options.context(args).values()):
             raise ValueError("Verbs, --tools and --system go with --requests, not with --pairs.")
         return read_pairs(args.pairs, tokenizer, date)
-    tools = args.tools and _read_tools(Path(args.tools))
+    context = options.context(args)
     requests, verbs = read_requests(args.requests), (args.clean_verbs, args.corrupt_verbs)
-    return build_pairs(tokenizer, requests, *verbs, tools, args.system, date)
-
-
-def _read_tools(file: Path) -> list[Any]:
-    if not isinstance(tools := parse_json(file.read_bytes(), str(file)), list):
-        raise ValueError(f"{file} must hold a list of tools.")
-    return tools
+    return build_pairs(tokenizer, requests, *verbs, context["tools"], context["system"], date)

@@ -52,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
         ("convert", _convert, "write transcoders in another format"),
         ("preview", _preview, "show rows of data as the model will read them"),
         ("eval", _eval, "measure a transcoder on one or more corpora"),
+        ("why", _why, "explain why the model calls a tool, or does not, in one conversation"),
+        ("turns", _turns, "score every assistant turn of a log"),
+        ("fix", _fix, "sweep a vector or feature edits, and count the calls stopped and induced"),
         ("explain", _explain, "find the vector and features that make a model predict a token"),
         ("graph", _graph, "trace a prompt's attribution graph"),
         ("index", _index, "read a corpus once, and store a card for every feature"),
@@ -69,10 +72,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _demo(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", default="ibm-granite/granite-4.0-350m")
-    command.add_argument(
-        "--token", default="<tool_call>", help="the token that starts the model's tool call"
-    )
-    command.add_argument("--tokens", type=int, default=49_152, help="number of training tokens")
+    _call_token(command)
+    command.add_argument("--tokens", type=int, default=20_480, help="number of training tokens")
     command.add_argument(
         "--out", default="demo-output", help="output folder; gets a number if it exists"
     )
@@ -138,12 +139,15 @@ def _explain(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--layer", type=int, help="the layer to fit the vector at (default: chosen by patching)"
     )
-    command.add_argument("--transcoders", nargs="+", default=[], help=_TRANSCODERS)
-    _k(command)
+    _optional_transcoders(command)
     command.add_argument("--clean_verbs", nargs="+", help="verbs that lead to the token")
     command.add_argument("--corrupt_verbs", nargs="+", help="verbs that do not")
-    command.add_argument("--tools", help="a JSON file with the list of tools for the requests")
-    command.add_argument("--system", help="a system prompt for the requests")
+    _context(command, "the requests")
+    command.add_argument(
+        "--mechanism",
+        action="store_true",
+        help="also heads, the lens, patching, mediation and ablations (slow)",
+    )
     command.add_argument("--sweep_verb", action="store_true", help="also patch at the verb (slow)")
     command.add_argument("--examples", type=int, default=2, help="number of pairs to generate from")
     cards = command.add_mutually_exclusive_group()
@@ -153,6 +157,73 @@ def _explain(command: argparse.ArgumentParser) -> None:
     _index_flag(cards)
     _screening(command)
     _model_and_corpus(command)
+
+
+def _why(command: argparse.ArgumentParser) -> None:
+    command.add_argument("conversation", help="a file with a conversation in any shape, or a log")
+    command.add_argument("--row", type=int, help="which conversation of a log, from 1")
+    command.add_argument(
+        "--turn",
+        type=int,
+        help="the assistant's turn: 1 is its first, -1 its last (default: the one to come, or "
+        "else its last call)",
+    )
+    command.add_argument("--out", required=True, help="a folder for the report")
+    command.add_argument("--budget", type=int, help="tokens to run again in testing removals")
+    command.add_argument("--max_nodes", type=int, help="features in the graph")
+    _index_flag(command)
+    _optional_transcoders(command)
+    _conversations(command)
+
+
+def _turns(command: argparse.ArgumentParser) -> None:
+    command.add_argument("log", help=_DATA)
+    command.add_argument("--vector", help="also read the stream along this saved vector")
+    _json(command)
+    _conversations(command)
+
+
+def _fix(command: argparse.ArgumentParser) -> None:
+    fix = command.add_mutually_exclusive_group(required=True)
+    fix.add_argument("--vector", help="a vector that `explain` saved")
+    fix.add_argument("--features", nargs="+", metavar="LAYER:N=AMOUNT", help="amounts to steer by")
+    command.add_argument("--should_call", help=f"conversations that should lead to a call: {_DATA}")
+    command.add_argument("--should_not_call", help="conversations that should not")
+    command.add_argument("--log", help="conversations whose every turn should go as it is recorded")
+    command.add_argument("--out", required=True, help="a folder for the report")
+    command.add_argument(
+        "--strengths", nargs="+", type=float, help="multiples of the fix to try (default: -2 to 2)"
+    )
+    command.add_argument("--text", help="ordinary text for the harm (default: Python's docstrings)")
+    command.add_argument(
+        "--max_kl", type=float, default=0.5, help="the most harm to recommend (default: 0.5)"
+    )
+    _optional_transcoders(command)
+    _conversations(command)
+
+
+def _conversations(command: argparse.ArgumentParser) -> None:
+    _call_token(command)
+    _context(command, "rows without their own")
+    _model(command)
+
+
+def _call_token(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--token", help="the token to explain (default: the one that starts the model's tool call)"
+    )
+
+
+def _context(command: argparse.ArgumentParser, whom: str) -> None:
+    command.add_argument("--tools", help=f"a JSON file with the list of tools for {whom}")
+    system = command.add_mutually_exclusive_group()
+    system.add_argument("--system", help=f"a system prompt for {whom}")
+    system.add_argument("--system_file", help="a file with that prompt")
+
+
+def _optional_transcoders(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--transcoders", nargs="+", default=[], help=_TRANSCODERS)
+    _k(command)
 
 
 def _graph(command: argparse.ArgumentParser) -> None:

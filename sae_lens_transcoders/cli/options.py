@@ -2,12 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from sae_lens import Transcoder
 from torch import nn
 
-from sae_lens_transcoders.data.rows import Source
+from sae_lens_transcoders.data.literals import parse_json
+from sae_lens_transcoders.data.rows import Row, Source
+from sae_lens_transcoders.data.turns import rows_with
 from sae_lens_transcoders.files import save_under_free_name
 from sae_lens_transcoders.formats.loading import load_transcoders
 from sae_lens_transcoders.formats.metadata import is_ours
@@ -79,6 +83,35 @@ def index(args: Namespace, loaded: Sequence[Transcoder]) -> FeatureIndex | None:
         return None
     found = FeatureIndex.load(args.index)
     found.own_transcoders(loaded, TranscoderSet.of(loaded).layers)
+    return found
+
+
+def context(args: Namespace) -> dict[str, Any]:
+    """`--system` or `--system_file`, and `--tools`."""
+    system, tools = args.system, None
+    if args.system_file:
+        system = Path(args.system_file).expanduser().read_text("utf-8-sig").strip()
+    if args.tools:
+        tools = parse_json(Path(args.tools).expanduser().read_bytes(), args.tools)
+        if not isinstance(tools, list):
+            raise ValueError(f"{args.tools} must hold a list of tools.")
+    return {"system": system, "tools": tools}
+
+
+def one_row(args: Namespace) -> Row:
+    """The `conversation`. A JSON file that is a list of messages is one, and not a row for each."""
+    if args.row is not None and args.row < 1:
+        raise ValueError(f"Rows are counted from 1, so there is no row {args.row}.")
+    rows = rows_with(args.conversation, **context(args))
+    if (first := next(rows, None)) is None:
+        raise ValueError(f"{args.conversation} is empty.")
+    if {"role", "from"} & set(first.fields):
+        messages = [row.readable_fields for row in Source.of(args.conversation)]
+        first, rows = next(rows_with([{"messages": messages}], **context(args))), iter(())
+    if args.row is None and next(rows, None):
+        raise ValueError(f"{args.conversation} has several conversations. Choose one with --row.")
+    if (found := next(islice(chain([first], rows), (args.row or 1) - 1, None), None)) is None:
+        raise ValueError(f"{args.conversation} has no row {args.row}.")
     return found
 
 

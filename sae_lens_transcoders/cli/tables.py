@@ -1,6 +1,8 @@
 """Print results as tables or JSON."""
 
 import json
+import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -70,23 +72,96 @@ def print_explanation(result: Any) -> None:
         "Clean - random vectors": scores.random_necessity,
         "Corrupt, patched from clean": scores.patch,
     }
-    for check in result.checks:
-        if name := {"top": "the top features", "controls": "control features"}.get(check.name):
-            effects |= {f"Corrupt, steered by {name}": check.steer_corrupt}
-            effects |= {f"Clean, steered by {name}": check.steer_clean}
     title = f"Layer {result.layer}, {pairs['held_out_kept']} of {pairs['held_out']} held-out pairs"
     rows = ([name, e.logit.value, e.margin.value, e.flips.value] for name, e in effects.items())
     print_table([title, "Logit gap closed", "Margin gap closed", "Share flipped"], rows)
-    if result.features:
-        shares = ([one.layer, one.write, one.unexplained] for one in result.layers)
-        print_table(["Layer", "MLP's contribution to the vector", "Share unexplained"], shares)
-        top = ([f.layer, str(f.feature), f.role, f.kappa] for f in result.features[:5])
-        print_table(["Layer", "Feature", "Role", "Attribution (kappa)"], top)
+    print_features(result)
     if result.generations:
         texts = ([one.side, one.before, one.after] for one in result.generations)
         print_table(["Prompt", "Before", "With the vector added or subtracted"], texts)
     for note in result.notes:
         print(note)
+
+
+def print_features(result: Any) -> None:
+    """Of an explanation: the gap that a few close, and the first five."""
+    if not result.features:
+        return
+    rows: dict[str, list[Any]] = {}
+    for one in result.swaps:
+        where = "in any layer" if one.scope == "any_layer" else f"before layer {result.layer}"
+        rows.setdefault(f"{one.kind.capitalize()} {where}", []).append(
+            _share(one.effect.margin.value)
+        )
+    print_table(
+        ["Held-out gap closed by swapping", "5", "20", "50"],
+        ([name, *own] for name, own in rows.items()),
+    )
+    labels = {(card.layer, card.feature): card.label for card in result.profiles.profiles}
+    print_table(
+        ["Feature", "Label", "Role", "Estimated effect", "Steered", "Kappa"],
+        (
+            [
+                f"{f.layer}:{f.feature}",
+                labels[f.layer, f.feature],
+                f.role,
+                _share(f.effect),
+                _share(f.steered),
+                f.kappa,
+            ]
+            for f in result.features[:5]
+        ),
+    )
+
+
+def print_card(card: Any) -> None:
+    """Each context up to its peak, which is marked."""
+    contexts = (
+        "".join(one.tokens[: one.peak]) + f"[[{one.tokens[one.peak]}]]" for one in card.contexts[:4]
+    )
+    title = f"{card.layer}:{card.feature} promotes {', '.join(map(repr, card.promotes[:4]))}"
+    print_table([title], ([re.sub(r"(<\|\w+\|>\s*)+", " ", text)[-110:]] for text in contexts))
+
+
+def print_why(result: Any) -> None:
+    print_sentences(result)
+    rows = [["As it is", result.margin, result.text]]
+    rows += [["After that removal", result.edit.margin, result.edit.text]] if result.edit else []
+    print_table(["Prompt", "Margin", "The model writes"], rows)
+
+
+def print_fix(result: Any) -> None:
+    def rates(outcome: Any) -> list[str | None]:
+        return [_share(one.value) for one in (outcome.stopped, outcome.induced, outcome.right)]
+
+    print_table(
+        [
+            "Strength",
+            "Calls stopped",
+            "Induced",
+            "Right",
+            "Random: stopped",
+            "Induced",
+            "Right",
+            "KL on text",
+        ],
+        (
+            [one.strength, *rates(one.fix), *rates(one.control), round(one.kl, 3)]
+            for one in result.sweep
+        ),
+    )
+    print_sentences(result)
+
+
+def print_sentences(result: Any) -> None:
+    for sentence in repr(result).split("\n"):
+        print(
+            textwrap.fill(str(_cell(sentence)), 100, initial_indent=" - ", subsequent_indent="   ")
+        )
+
+
+def _share(value: float | None) -> str | None:
+    return None if value is None else f"{value:z.0%}"
 
 
 def _cell(value: Any) -> Text:

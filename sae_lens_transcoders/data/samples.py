@@ -8,6 +8,8 @@ from typing import Any
 
 CLEAN_VERBS = ("Save",)
 CORRUPT_VERBS = ("Critique", "Consider", "Discuss")
+WRONG_CALL = "Explain the Python code for sorting a list."
+"""granite-4.0-350m answers this by writing a file."""
 TOOLS = [
     {
         "type": "function",
@@ -98,3 +100,15 @@ def training_conversations() -> list[dict[str, Any]]:
         for what in subjects
     ]
     return list(map(conversation, rng.sample(requests, len(requests))))
+
+
+def labelled_conversations() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Requests that should lead to a call, and others that should not, on yet other tasks."""
+    tasks = iter(
+        _requests("shuffling", "counting", "flattening", "rotating", "filtering", "trimming")
+    )
+    should_call, should_not = (
+        [conversation(f"{verb} {task}") for verb, task in zip(verbs, tasks, strict=False)]
+        for verbs in (("Save", "Write", "Store", "Export", "Record", "Append") * 3, _TALKING * 3)
+    )
+    return should_call, should_not

@@ -24,7 +24,7 @@ _MISTRAL_MARKS: dict[str, Kind] = {
     "[TOOL_RESULTS]": "result",
     "[/TOOL_RESULTS]": "assistant",
 }
-_OPENS_TURN = re.compile(r"<\|?(\w*start\w*|turn)\|?>")
+_OPENS_TURN = re.compile(r"<\|?(im_start|start_of_role|start_of_turn|start_header_id|turn)\|?>")
 _NAMES_ROLE = re.compile(r"<[|\uff5c](\w+)[|\uff5c]>")
 _CONTROL_TOKEN = re.compile(r"<.+>|\[/?[A-Z_]+]")
 _OPENS_SCHEMA = re.compile(r'\{\s*"(?:type|function|name|description|parameters)"\s*:')
@@ -42,6 +42,11 @@ class Span(NamedTuple):
 
 def is_control_token(text: str) -> bool:
     return bool(_CONTROL_TOKEN.fullmatch(text))
+
+
+def opens_turn(text: str) -> bool:
+    """Whether a role's name follows this token."""
+    return bool(_OPENS_TURN.fullmatch(text))
 
 
 def find_spans(tokens: Sequence[str]) -> list[Span]:
@@ -67,7 +72,7 @@ def find_spans(tokens: Sequence[str]) -> list[Span]:
 def _turn_opened_at(tokens: Sequence[str], at: int) -> Kind | None:
     if len(token := tokens[at]) < 3 or token[0] not in "<[":
         return None
-    if _OPENS_TURN.fullmatch(token):
+    if opens_turn(token):
         after = "".join(tokens[at + 1 : at + 20])
         kind = _KINDS.get(re.split(r"\W", after, maxsplit=1)[0])
         is_result = re.match(r"user(<\|end_of_role\|>)?\s*<tool_response>", after)

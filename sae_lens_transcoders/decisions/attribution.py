@@ -1,4 +1,7 @@
-"""Attribute a vector to features.
+"""Attribute a decision, and its vector, to features.
+
+A feature's effect is, to first order, the share of the margin's gap that swapping it closes: its
+difference in activation, times the margin's mean gradient on the two prompts along its write.
 
 With u the vector's direction and s the residual multiplier, a feature's difference in mean
 activation is delta, its write along the vector is beta = s <W_dec[f], u>, and its part in the
@@ -12,13 +15,17 @@ import torch
 from sae_lens import Transcoder
 from torch import Tensor
 
+from sae_lens_transcoders.decisions.branches import Part
 from sae_lens_transcoders.decisions.contrast import Observation
 from sae_lens_transcoders.decisions.vector import Vector
+from sae_lens_transcoders.ops.sparse import Pattern
 from sae_lens_transcoders.transcoders.sae_lens_formula import formula_of
 from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
 N_CHECKED = 5
 N_RANKED = 20
+Unit = tuple[int, int]
+"""A feature or a neuron: (layer, number)."""
 
 
 class Write(NamedTuple):
@@ -89,7 +96,13 @@ class Feature:
     beta: float
     kappa: float
     role: str
-    """A "driver" (delta, beta > 0), a "suppressor" (both < 0), or "opposed" to the vector."""
+    """A "driver" is more active on clean prompts and raises the margin. A "suppressor" is more
+    active on corrupt ones and lowers it. In `explain`, one that steering does not bear out is
+    "unconfirmed"."""
+    effect: float
+    """Estimated on the training pairs."""
+    steered: float | None = None
+    """The share of the held-out gap that adding its delta to corrupt prompts closes."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +122,7 @@ class LayerShares:
 
 
 class Attribution:
-    """Features ranked on the training pairs, with a control for each of the strongest.
+    """Features ranked by their effect on the training pairs, with controls for the strongest.
 
     `seen` is from `Contrast.observe`, and `scale` is the contrast's
     `residual_scale`. It gives `ranked`, a list of features, and `layers`, each MLP's shares.
@@ -129,15 +142,57 @@ class Attribution:
             for layer, transcoder in zip(self.transcoders.layers, self.transcoders, strict=True)
         }
         self.layers = [self._shares(layer) for layer in self._writes]
-        # Later layers write after the vector is read, so they cannot have formed it.
-        sources = [layer for layer in self._writes if layer < vector.layer] or list(self._writes)
-        strongest = [feature for layer in sources for feature in self._strongest(layer)]
-        self.ranked = sorted(strongest, key=lambda feature: -abs(feature.kappa))[:N_RANKED]
+        seen = seen.contrast.differentiated(seen, self.transcoders.layers)
+        self._gap = float((seen.clean.scores.margin - seen.corrupt.scores.margin).sum()) or 1.0
+        self.effects, self.neuron_effects, self._changes = {}, {}, {}
+        for layer in self._writes:
+            self.effects[layer], self._changes[layer] = self._feature_effects(seen, layer)
+            if (part := Part("neurons", layer)) in seen.clean.gradients:
+                change = seen.clean.parts[part] - seen.corrupt.parts[part]
+                self.neuron_effects[layer] = (change * _mean_gradient(seen, part)).sum(
+                    0
+                ) / self._gap
+        ranked = best_units(self.effects, N_RANKED)
+        self.ranked = [self._feature(*unit) for unit in ranked]
         self.checked = self.ranked[:N_CHECKED]
-        self.controls: dict[Feature, Feature] = {}
-        activity = {layer: self._activity(layer) for layer in {f.layer for f in self.checked}}
-        for feature in self.checked:
-            self._add_control_for(feature, activity[feature.layer])
+        controls = self.matched(ranked[:N_CHECKED], ranked).items()
+        self.controls = {self._feature(*own): self._feature(*other) for own, other in controls}
+
+    def matched(self, features: list[Unit], excluded: list[Unit]) -> dict[Unit, Unit]:
+        """For each, another of its layer whose write changes most nearly as much within a pair."""
+        found: dict[Unit, Unit] = {}
+        for layer, number in features:
+            distance = (self._changes[layer].log() - self._changes[layer][number].log()).abs()
+            distance[[other for own, other in (*excluded, *found.values()) if own == layer]] = (
+                torch.inf
+            )
+            if distance.min() < torch.inf:
+                found[layer, number] = layer, int(distance.argmin())
+        return found
+
+    @torch.no_grad()
+    def _feature_effects(self, seen: Observation, layer: int) -> tuple[Tensor, Tensor]:
+        """Both (d_sae,): the effects, and the summed lengths of the changes in what they write."""
+        formula = self.transcoders.formula(layer, hooks=False)
+        clean, corrupt = (
+            torch.cat(
+                [formula.encode(x).to_sparse() for x in formula.chunks(side.x[:, layer])]
+            ).float()
+            for side in (seen.clean, seen.corrupt)
+        )
+        change = (clean - corrupt).coalesce()
+        (pairs, features), values = change.indices(), change.values()
+        used, columns = features.unique(return_inverse=True)
+        rows, gradient = (
+            formula.decoder_rows(used).float(),
+            _mean_gradient(seen, Part("mlp", layer)),
+        )
+        slopes = Pattern(pairs, columns, (len(gradient), len(used))).sample(gradient.to(rows), rows)
+        effects, lengths = (
+            values.new_zeros(len(formula.W_dec)).index_add_(0, features, own).cpu()
+            for own in (values * slopes / self._gap, values.abs() * rows.norm(dim=1)[columns])
+        )
+        return effects, lengths
 
     def _kappa(self, layer: int) -> Tensor:
         clean, corrupt = self._writes[layer]
@@ -158,27 +213,32 @@ class Attribution:
             k_corrupt=float(kappa[delta < 0].abs().sum()),
         )
 
-    def _strongest(self, layer: int) -> list[Feature]:
-        sizes = self._kappa(layer).abs()
-        numbers = sizes.topk(min(N_RANKED, int(sizes.count_nonzero()))).indices
-        return [self._feature(layer, number) for number in numbers.tolist()]
-
     def _feature(self, layer: int, number: int) -> Feature:
         clean, corrupt = (float(write.activations[number]) for write in self._writes[layer])
         delta, beta = clean - corrupt, float(self._writes[layer][0].beta[number])
-        role = "opposed" if delta * beta <= 0 else "driver" if delta > 0 else "suppressor"
-        return Feature(layer, number, clean, corrupt, delta, beta, delta * beta, role)
+        effect = float(self.effects[layer][number])
+        role = "opposed" if effect * self._gap <= 0 else "driver" if delta > 0 else "suppressor"
+        return Feature(layer, number, clean, corrupt, delta, beta, delta * beta, role, effect)
 
-    @torch.no_grad()
-    def _activity(self, layer: int) -> Tensor:
-        norms = self.transcoders.formula(layer).decoder_rows(slice(None)).norm(dim=1).float().cpu()
-        return sum(write.activations.abs() for write in self._writes[layer]) * norms
 
-    def _add_control_for(self, feature: Feature, activity: Tensor) -> None:
-        """The unranked feature of its layer whose mean activation times decoder norm is closest."""
-        layer = feature.layer
-        distance = (activity.log() - activity[feature.feature].log()).abs()
-        taken = (*self.ranked, *self.controls.values())
-        distance[[other.feature for other in taken if other.layer == layer]] = torch.inf
-        if distance.min() < torch.inf:
-            self.controls[feature] = self._feature(layer, int(distance.argmin()))
+def _mean_gradient(seen: Observation, part: Part) -> Tensor:
+    return (seen.clean.gradients[part] + seen.corrupt.gradients[part]) / 2
+
+
+def best_units(effects: dict[int, Tensor], count: int, end: int | None = None) -> list[Unit]:
+    """Those with the largest positive effects, in the layers before `end`."""
+    found = [
+        (-effect, layer, number)
+        for layer, own in effects.items()
+        if end is None or layer < end
+        for effect, number in zip(
+            *(one.tolist() for one in own.topk(min(count, len(own)))), strict=True
+        )
+        if effect > 0
+    ]
+    return [(layer, number) for _, layer, number in sorted(found)[:count]]
+
+
+def by_layer(units: list[Unit]) -> dict[int, Tensor]:
+    layers = sorted({layer for layer, _ in units})
+    return {n: torch.tensor([number for layer, number in units if layer == n]) for n in layers}

@@ -1,7 +1,7 @@
 """Where the contrast can be patched in, how its vector forms, and what the vector does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -140,12 +140,19 @@ class VectorScores:
     """The clean state itself, copied into the corrupt prompt."""
 
 
-def score_vector(contrast: Contrast, vector: Vector, screen: bool = True) -> VectorScores:
+def score_vector(
+    contrast: Contrast, vector: Vector, screen: bool = True, rescale: bool = False
+) -> VectorScores:
     """Sufficiency, necessity, their controls and patch recovery, on the held-out pairs.
 
     The vector (d_model,) is applied at each prompt's last token. Each score has its interval.
+    For another domain, `rescale` first gives it the norm of these pairs' own mean difference.
     """
     vector.require_own_model(contrast.adapter)
+    if rescale:
+        plain = usable(contrast.intervene({}, lambda _: {}), screen, "held-out")
+        norm = contrast.fit_vector(plain, vector.layer).values.norm()
+        vector = replace(vector, values=norm * vector.direction)
     seen = contrast.intervene(*vector_edits(vector))
     return vector_scores(usable(seen, screen, "held-out"), vector.layer)
 

@@ -1,6 +1,6 @@
 """Check an attribution's strongest features by editing them on the held-out pairs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -38,17 +38,34 @@ class Checks:
         groups = {f"{f.layer}/{f.feature}": {f: f.delta} for f in top}
         groups |= {"top": {f: f.delta for f in top}, "controls": controls}
         self._pushes = {name: group for name, group in groups.items() if group}
+        self._ranked = attribution.ranked
 
     def edits(self, clean: Trace | None) -> Edits:
         """The edits of a clean prompt or, given the clean one's trace, of a corrupt prompt."""
         kinds = ("ablate", "steer") if clean is None else ("ablate", "steer", "swap")
+        groups = {(kind, name): own for kind in kinds for name, own in self._pushes.items()}
+        groups |= {("steer", f"{f.layer}/{f.feature}"): {f: f.delta} for f in self._ranked}
         return {
-            (kind, name): Variant(
-                features={f.layer: self._edit(kind, f.layer, group, clean) for f in group}
-            )
-            for kind in kinds
-            for name, group in self._pushes.items()
+            name: Variant(features={f.layer: self._edit(name[0], f.layer, own, clean) for f in own})
+            for name, own in groups.items()
         }
+
+    def confirmed(self, seen: Observation) -> list[Feature]:
+        """The ranked features. Each keeps its role only if steering works on both sides."""
+        found = []
+        for feature in self._ranked:
+            name = "steer", f"{feature.layer}/{feature.feature}"
+            raised, lowered = (
+                float((side.edited[name].margin - side.scores.margin).mean())
+                for side in (seen.corrupt, seen.clean)
+            )
+            role = (
+                feature.role if raised > 0 > lowered or feature.role == "opposed" else "unconfirmed"
+            )
+            found.append(
+                replace(feature, role=role, steered=effect(seen, seen.corrupt, name).margin.value)
+            )
+        return found
 
     def results(self, seen: Observation) -> list[Check]:
         """`seen` is the result of running the held-out pairs with `edits`."""

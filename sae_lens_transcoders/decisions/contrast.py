@@ -4,8 +4,8 @@
 `intervene` runs the held-out pairs once, with every edit that is to be scored.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -16,10 +16,20 @@ from tqdm.auto import tqdm
 from sae_lens_transcoders.data.pairs import Pair, read_pairs
 from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.data.rows import Data
-from sae_lens_transcoders.decisions.branches import BranchRunner, Trace, Variant, linear_site
+from sae_lens_transcoders.data.vocabulary import Vocabulary
+from sae_lens_transcoders.data.words import ROLES, spans_by_role
+from sae_lens_transcoders.decisions.branches import (
+    BranchRunner,
+    Part,
+    Parts,
+    Trace,
+    Variant,
+    adding,
+    linear_site,
+)
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.models.identity import ModelIdentity
-from sae_lens_transcoders.models.prefix import can_run_in_parts
+from sae_lens_transcoders.models.prefix import common_length
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.transcoders.sets import Transcoders
@@ -38,9 +48,6 @@ class Scores(NamedTuple):
     def is_top(self) -> Tensor:
         return self.margin > 0
 
-    def at(self, index: Any) -> "Scores":
-        return Scores(self.logit[index], self.margin[index])
-
 
 @dataclass(frozen=True)
 class Side:
@@ -51,11 +58,15 @@ class Side:
     block_input: Tensor
     x: Tensor
     y: Tensor
+    parts: Parts
+    """Each (pairs, ...). A pattern is summed by role: (pairs, heads, roles)."""
+    gradients: Parts = field(default_factory=dict)
+    """Of the margin, at the MLPs that have a transcoder."""
+    traced: Parts = field(default_factory=dict)
+    """The parts under the `traced` edit of `Contrast.intervene`."""
 
     def at(self, kept: Tensor) -> "Side":
-        edited = {name: scores.at(kept) for name, scores in self.edited.items()}
-        activations = (t[kept] for t in (self.block_input, self.x, self.y))
-        return Side(self.scores.at(kept), edited, *activations)
+        return _combined([self], lambda own: own[0][kept])
 
 
 @dataclass(frozen=True)
@@ -89,23 +100,25 @@ class Contrast:
     ) -> None:
         self.replacement = ReplacementModel(model, transcoders)
         self.model, self.adapter, self._progress = model, self.replacement.adapter, progress
-        if self.adapter.hugging_face is None:
-            raise ValueError(
-                "A contrast runs on a TransformerBridge or a Hugging Face model. "
-                f'Use sae_lens_transcoders.load_model("{self.adapter.name}").'
-            )
         self.tokenizer, self.residual_scale = self.adapter.tokenizer, self.adapter.residual_scale
         pairs = read_pairs(pairs, self.tokenizer, self.replacement.transcoders.template_date)
         self.token = token_id(self.tokenizer, token)
         self.training, self.held_out = split(pairs, self.adapter.max_positions)
         prompts = [prompt for pair in pairs for prompt in (pair.clean, pair.corrupt)]
-        self._runner = BranchRunner(self.replacement, prompts)
+        shared = prompts[0][: common_length([prompt[:-1] for prompt in prompts])]
+        self.runner, self._vocabulary = (
+            BranchRunner(self.replacement, shared),
+            Vocabulary(self.tokenizer),
+        )
+
+    def progress(self, items: Iterable[Any], title: str, unit: str = "pair") -> Iterable[Any]:
+        return tqdm(items, desc=title, unit=unit, disable=not self._progress)
 
     def require_observed(self, transcoders: Transcoders) -> None:
         """Refuse transcoders whose x and y are not the ones that the observations hold."""
         other = ReplacementModel(self.model, transcoders)
         for layer in other.transcoders.layers:
-            site, observed = linear_site(other, layer), self._runner.sites[layer]
+            site, observed = linear_site(other, layer), self.runner.sites[layer]
             name = other.transcoders.at(layer).cfg.metadata.hook_name
             if site.read != observed.read or bool(site.normalise) != bool(observed.normalise):
                 raise ValueError(
@@ -115,12 +128,42 @@ class Contrast:
 
     def observe(self, sweep: bool = True) -> Observation:
         """Run the training pairs. With `sweep`, also patch the clean state in at each layer."""
+        if not self.training:
+            raise ValueError(
+                f"There are 0 training and {len(self.held_out)} held-out pairs, and each needs at "
+                "least one."
+            )
         layers = range(1, self.adapter.n_layers) if sweep else ()
-        return self._run(self.training, "Training pairs", {}, lambda clean: patches(clean, layers))
+        sweeping = partial(patches, layers=layers)
+        return self._run(
+            self.training,
+            "Training pairs",
+            {},
+            sweeping,
+            differentiate=self.replacement.transcoders.layers,
+        )
 
-    def intervene(self, on_clean: Edits, on_corrupt: Callable[[Trace], Edits]) -> Observation:
-        """Run the held-out pairs with edits. `on_corrupt` gets the clean prompt's trace."""
-        return self._run(self.held_out, "Held-out pairs", on_clean, on_corrupt)
+    def differentiated(self, seen: Observation, layers: list[int]) -> Observation:
+        """An observation with gradients at these layers. It runs the pairs again if need be."""
+        if all(Part("mlp", layer) in seen.clean.gradients for layer in layers):
+            return seen
+        return self._run(seen.pairs, "Taking gradients", {}, lambda _: {}, differentiate=layers)
+
+    def intervene(
+        self,
+        on_clean: Edits,
+        on_corrupt: Callable[[Trace], Edits],
+        again_on_clean: Callable[[Trace, Trace], Edits] | None = None,
+        traced: Variant | None = None,
+    ) -> Observation:
+        """Run the held-out pairs with edits. `on_corrupt` gets the clean prompt's trace.
+
+        `again_on_clean` gets both traces, at the cost of a second run. `traced` is an edit of the
+        corrupt prompt under which its parts are recorded too.
+        """
+        return self._run(
+            self.held_out, "Held-out pairs", on_clean, on_corrupt, again_on_clean, traced
+        )
 
     def sweep_verb(self, pairs: Sequence[Pair]) -> Observation:
         """As `observe`, but patching the last token at which the prompts differ."""
@@ -140,28 +183,67 @@ class Contrast:
         title: str,
         on_clean: Edits,
         on_corrupt: Callable[[Trace], Edits],
+        again_on_clean: Callable[[Trace, Trace], Edits] | None = None,
+        traced: Variant | None = None,
         tail: Literal["last", "verb"] = "last",
+        differentiate: Sequence[int] = (),
     ) -> Observation:
         cleans, corrupts = [], []
-        with self.adapter.exclusive_eval():
-            run = partial(self._one, can_run_in_parts(self.adapter))
-            for pair in tqdm(pairs, desc=title, unit="pair", disable=not self._progress):
-                shortest = min(len(pair.clean), len(pair.corrupt))
-                n_tail = 1 if tail == "last" else min(pair.shared_end + 1, shortest)
-                trace, side = run(pair.clean, on_clean, n_tail)
-                cleans.append(side)
-                corrupts.append(run(pair.corrupt, on_corrupt(trace), n_tail)[1])
-        return Observation(pairs, _stacked(cleans), _stacked(corrupts), self)
+        for pair in self.progress(pairs, title):
+            shortest = min(len(pair.clean), len(pair.corrupt))
+            n_tail = 1 if tail == "last" else min(pair.shared_end + 1, shortest)
+            run = partial(self._one, n_tail, differentiate)
+            clean_trace, clean = run(pair.clean, on_clean)
+            corrupt_trace, corrupt = run(pair.corrupt, on_corrupt(clean_trace), traced)
+            if again_on_clean:
+                clean.edited.update(
+                    run(pair.clean, again_on_clean(clean_trace, corrupt_trace))[1].edited
+                )
+            cleans.append(clean)
+            corrupts.append(corrupt)
+        return Observation(
+            pairs, _combined(cleans, torch.stack), _combined(corrupts, torch.stack), self
+        )
 
     def _one(
-        self, in_parts: bool, prompt: list[int], edits: Edits, tail: int
+        self,
+        n_tail: int,
+        differentiate: Sequence[int],
+        prompt: list[int],
+        edits: Edits,
+        traced: Variant | None = None,
     ) -> tuple[Trace, Side]:
-        trace, logits = self._runner.run(prompt, list(edits.values()), tail, in_parts)
-        if not trace.logits.isfinite().all():
-            raise FloatingPointError("The model's logits are not finite. Is it in float16?")
+        with self.runner.at(prompt, n_tail) as tail:
+            trace, logits = tail.run(list(edits.values()))
+            gradients = (
+                tail.gradients(margin_of(self.token), min(differentiate)) if differentiate else {}
+            )
+            under_edit = tail.trace(traced).parts if traced else {}
+        gradients = {
+            p: g for p, g in gradients.items() if p.layer in differentiate and p.kind != "heads"
+        }
         edited = {name: scores_of(row, self.token) for name, row in zip(edits, logits, strict=True)}
-        last_token = (activations[:, -1].clone() for activations in trace[1:])
-        return trace, Side(scores_of(trace.logits, self.token), edited, *last_token)
+        block_input, x, y = (own[:, -1].clone() for own in (trace.block_input, trace.x, trace.y))
+        parts, under_edit = (
+            self._kept(prompt, own, gradients) for own in (trace.parts, under_edit)
+        )
+        scores = scores_of(trace.logits, self.token)
+        return trace, Side(scores, edited, block_input, x, y, parts, gradients, under_edit)
+
+    def _kept(self, prompt: list[int], parts: Parts, gradients: Parts) -> Parts:
+        """Patterns by role, and of the MLPs' large parts only those that have gradients."""
+        roles = torch.zeros(len(prompt), len(ROLES))
+        for span, role in spans_by_role(self._vocabulary.in_context(prompt)) if parts else ():
+            roles[span.start : span.end, ROLES.index(role)] = 1
+        return {
+            part: own @ roles if part.kind == "pattern" else own
+            for part, own in parts.items()
+            if part.kind not in ("neurons", "mlp") or part in gradients
+        }
+
+
+def margin_of(token: int) -> Callable[[Tensor], Tensor]:
+    return lambda logits: scores_of(logits, token).margin
 
 
 def scores_of(logits: Tensor, token: int) -> Scores:
@@ -180,13 +262,13 @@ def patches(clean: Trace, layers: Sequence[int]) -> Edits:
 
 
 def push(values: Tensor, layer: int) -> Variant:
-    return Variant(residual={layer: lambda residual: residual + values.to(residual.device)})
+    return Variant(residual={layer: adding(values)})
 
 
 def split(pairs: Sequence[Pair], longest: int) -> tuple[list[Pair], list[Pair]]:
     """The training and the held-out pairs, checked."""
     training, held_out = ([p for p in pairs if p.held_out == side] for side in (False, True))
-    if not training or not held_out:
+    if not held_out:
         raise ValueError(
             f"There are {len(training)} training and {len(held_out)} held-out pairs, "
             "and each needs at least one."
@@ -200,10 +282,15 @@ def split(pairs: Sequence[Pair], longest: int) -> tuple[list[Pair], list[Pair]]:
     return training, held_out
 
 
-def _stacked(sides: list[Side]) -> Side:
-    def stack(scores: list[Scores]) -> Scores:
-        return Scores(*map(torch.stack, zip(*scores, strict=True)))
-
-    edited = {name: stack([side.edited[name] for side in sides]) for name in sides[0].edited}
-    activations = (torch.stack([getattr(s, name) for s in sides]) for name in Trace._fields[1:])
-    return Side(stack([side.scores for side in sides]), edited, *activations)
+def _combined(values: list[Any], combine: Callable[[list[Tensor]], Tensor]) -> Any:
+    """Of some `Side`s, or some of their fields: one whose tensors are `combine`d from theirs."""
+    match first := values[0]:
+        case Side():
+            return Side(
+                *(_combined([getattr(v, f.name) for v in values], combine) for f in fields(Side))
+            )
+        case Scores():
+            return Scores(*(combine(list(own)) for own in zip(*values, strict=True)))
+        case dict():
+            return {name: _combined([one[name] for one in values], combine) for name in first}
+    return combine(values)

@@ -12,11 +12,14 @@ from torch import nn
 from sae_lens_transcoders.data.pairs import Pair
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.decisions import causal, intervals
+from sae_lens_transcoders.decisions.ablations import Ablation, ablate_direction, ablate_scaffold
 from sae_lens_transcoders.decisions.attribution import Attribution, Feature, LayerShares
 from sae_lens_transcoders.decisions.checks import Check, Checks
 from sae_lens_transcoders.decisions.contrast import Contrast, scores_of
 from sae_lens_transcoders.decisions.generations import Generation, generations
 from sae_lens_transcoders.decisions.intervals import Estimate
+from sae_lens_transcoders.decisions.mechanism import Mechanism, dissect
+from sae_lens_transcoders.decisions.swaps import Swap, Swaps, gap_closed
 from sae_lens_transcoders.decisions.vector import Vector, require_vector_layer
 from sae_lens_transcoders.features.cards import Profiles
 from sae_lens_transcoders.features.index.reading import StoredIndex
@@ -55,6 +58,11 @@ class Explanation:
     layers: list[LayerShares] = field(default_factory=list)
     features: list[Feature] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    swaps: list[Swap] = field(default_factory=list)
+    gap_closed: dict[str, dict[str, float | None]] = field(default_factory=dict)
+    """The share of the margin's gap that swapping so many features closes."""
+    mechanism: Mechanism | None = None
+    ablations: list[Ablation] = field(default_factory=list)
     profiles: Profiles | None = None
     circuit: Circuit | None = None
 
@@ -68,6 +76,7 @@ def explain(
     layer: int | None = None,
     screen: bool = True,
     sweep_verb: bool = False,
+    mechanism: bool = False,
     n_examples: int = 2,
     data: Data | None = None,
     max_tokens: int | None = 50_000,
@@ -84,6 +93,8 @@ def explain(
         layer: The block at whose input the vector is fitted. By default the sweep chooses it.
         screen: Keep only pairs whose clean prompt gives the token, and whose corrupt one does not.
         sweep_verb: Also patch the last token at which the prompts differ. This is far slower.
+        mechanism: Also `dissect` the vector, and ablate the scaffold and the vector's direction.
+            That runs each held-out prompt about ten times more.
         n_examples: Held-out pairs to continue with and without steering. The first is also traced
             as a circuit. 0 skips both.
         data: A corpus for the top features' contexts; by default a few of the prompts.
@@ -108,11 +119,11 @@ def explain(
             f"There is no contrast to explain: at layer {vector.layer} the sides are equal."
         )
     attribution = Attribution(training, vector, transcoders, contrast.residual_scale)
-    checks = Checks(attribution)
+    checks, swaps = Checks(attribution), Swaps(attribution, vector.layer)
     on_clean, on_corrupt = causal.vector_edits(vector)
     held_out = contrast.intervene(
         {**on_clean, **checks.edits(None)},
-        lambda clean: {**on_corrupt(clean), **checks.edits(clean)},
+        lambda clean: {**on_corrupt(clean), **checks.edits(clean), **swaps.edits(clean)},
     )
     held_out = causal.usable(held_out, screen, "held-out")
 
@@ -142,9 +153,14 @@ def explain(
         generations=[one for pair in examples for one in generations(contrast, vector, pair)],
         notes=[],
         layers=attribution.layers,
-        features=attribution.ranked,
+        features=checks.confirmed(held_out),
         checks=checks.results(held_out),
+        swaps=(swapped := swaps.results(held_out)),
+        gap_closed=gap_closed(swapped),
     )
+    if mechanism:
+        ablations = ablate_scaffold(contrast) + ablate_direction(contrast, vector)
+        result = replace(result, mechanism=dissect(training, vector, screen), ablations=ablations)
     result.notes.extend(_notes(result, screen, contrast.adapter.dtype))
     if not attribution.ranked:
         return result
@@ -177,11 +193,9 @@ def _notes(result: Explanation, screen: bool, dtype: torch.dtype) -> list[str]:
             notes.append(f"The {measure} does not differ between the sides, so it has no scores.")
         elif estimate.low is None and pairs["held_out_kept"] > 1:
             notes.append(f"The gap in the {measure} may be zero, so its scores mean little.")
-    if late := [one.layer for one in result.layers if one.layer >= result.layer]:
-        fate = "ranked for want of others" if len(late) == len(result.layers) else "not ranked"
+    if result.layers and result.layers[0].layer >= result.layer:
         notes.append(
-            f"Layers {late} write after the vector is read, and their features are {fate}. "
-            f"They could form a vector at layer {late[-1] + 1}."
+            "All transcoders come after the vector is read, so no feature can have formed it."
         )
     if not screen:
         notes.append("The pairs are not screened, so some count as flipped without any edit.")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from sae_lens_transcoders.data.pairs import Pair
+from sae_lens_transcoders.decisions.branches import Tail
 from sae_lens_transcoders.decisions.contrast import Contrast
 from sae_lens_transcoders.decisions.vector import Vector, add_vector
 from sae_lens_transcoders.models import prefix
-from sae_lens_transcoders.models.adapter import ModelAdapter
 from sae_lens_transcoders.replacement.model import hooked
 
 N_NEW_TOKENS = 16
@@ -28,32 +28,30 @@ class Generation:
     """With the vector added to a corrupt prompt's last token, or taken from a clean one's."""
 
 
-@torch.no_grad()
 def generations(contrast: Contrast, vector: Vector, pair: Pair) -> list[Generation]:
-    model, decode, found = contrast.adapter, contrast.tokenizer.decode, []
+    found = []
     for side, prompt, sign in (("corrupt", pair.corrupt, 1.0), ("clean", pair.clean, -1.0)):
-        with model.exclusive_eval():
-            head = prompt[:-1] if prefix.can_run_in_parts(model) else []
-            state = prefix.extended(model, None, head)
-            before = _greedy_continuation(model, state, prompt)
+        with contrast.runner.at(prompt) as tail:
+            before = greedy_continuation(tail)
             with hooked(contrast.model, add_vector(contrast.model, vector, sign, len(prompt) - 1)):
-                after = _greedy_continuation(model, state, prompt)
-        texts = map(decode, (prompt[pair.shared_start :], before, after))
-        found.append(Generation(pair.id, side, *texts))
+                after = greedy_continuation(tail)
+        shown = contrast.tokenizer.decode(prompt[pair.shared_start :])
+        found.append(Generation(pair.id, side, shown, before, after))
     return found
 
 
-def _greedy_continuation(model: ModelAdapter, state: Any, prompt: list[int]) -> list[int]:
-    """`state` is the cache of all but the last token. Without one, each step runs all tokens."""
+def greedy_continuation(tail: Tail, n_tokens: int = N_NEW_TOKENS) -> str:
+    """Without a state to continue from, each step runs all tokens."""
+    model, prompt = tail.replacement.adapter, tail.prompt
     plain: Any = model.hugging_face
 
     def step(ids: Tensor, cache: Any) -> Tensor:
         return plain(ids, past_key_values=cache, use_cache=cache is not None).logits
 
-    tokens, limit = list(prompt), min(len(prompt) + N_NEW_TOKENS, model.max_positions + 1)
-    with prefix.borrowed(state) as cache:
+    tokens, limit = list(prompt), min(len(prompt) + n_tokens, model.max_positions + 1)
+    with prefix.borrowed(tail.state) as cache:
         while len(tokens) < limit and model.tokenizer.eos_token_id not in tokens[len(prompt) :]:
             ids = torch.tensor([tokens if cache is None else tokens[-1:]], device=model.device)
             forward = partial(step, ids, cache)
             tokens.append(int(model.readout(model.hidden(forward)[:, -1:]).argmax()))
-    return tokens[len(prompt) :]
+    return model.tokenizer.decode(tokens[len(prompt) :])

@@ -38,3 +38,19 @@ def ratio(effects: Tensor, gaps: Tensor) -> Estimate:
         return Estimate(value)
     low, high = (effects[picks].mean(1) / resampled_gaps).nanquantile(ends).tolist()
     return Estimate(value, low, high)
+
+
+@dataclass(frozen=True)
+class Share(Estimate):
+    count: float = 0
+    total: int = 0
+
+
+def share(hits: Tensor) -> Share:
+    """Of values (turns,) from 0 to 1. Wilson's interval holds at the ends too."""
+    count, total, z = round(float(hits.double().sum()), 4), len(hits), 1.96
+    if not total:
+        return Share(None)
+    centre = (count + z**2 / 2) / (total + z**2)
+    half = z / (total + z**2) * (count * (total - count) / total + z**2 / 4) ** 0.5
+    return Share(count / total, max(0, centre - half), min(1, centre + half), count, total)

@@ -11,7 +11,7 @@ from sae_lens_transcoders.graphs.expansion import Expansion
 from sae_lens_transcoders.graphs.graph import scores
 from sae_lens_transcoders.graphs.linearised import LinearisedPrompt
 from sae_lens_transcoders.graphs.neuronpedia import Graph
-from sae_lens_transcoders.graphs.targets import TargetChoice, check_choice, resolve_targets
+from sae_lens_transcoders.graphs.targets import Target, TargetChoice, check_choice, resolve_targets
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.transcoders.fingerprint import fingerprint
@@ -42,18 +42,10 @@ def attribute(
     replacement = ReplacementModel(model, transcoders)
     adapter, transcoders = replacement.adapter, replacement.transcoders
     transcoders.require_some()
-    tokens = tokenize_one(prompt, adapter, transcoders.template_date)
-    ids, length = tokens[0].tolist(), tokens.shape[1]
-    if not 2 <= length <= adapter.max_positions:
-        raise ValueError(
-            f"The prompt has {length:,} tokens, and needs 2 to {adapter.max_positions:,}."
-        )
     if max_nodes is not None and operator.index(max_nodes) < 0:
         raise ValueError(f"max_nodes must not be negative, and is {max_nodes}.")
-    choice = check_choice(target, replacement, length)
-    with adapter.exclusive_eval():
-        linearised = LinearisedPrompt(replacement, tokens)
-    targets = resolve_targets(choice, adapter, linearised.logits, length)
+    ids, linearised, targets = _linearised(replacement, prompt, target)
+    length = len(ids)
     by_token = linearised.token_attribution(targets[0])
     linearised.keep_only_graph()
     expansion = Expansion(linearised, targets)
@@ -72,4 +64,30 @@ def attribute(
         scores=scores(merged, expansion.target_weights, n_errors),
         scores_of_expanded=scores(weights, expansion.target_weights, n_errors),
         fingerprints=[(n, fingerprint(transcoders.formula(n))) for n in transcoders.layers],
+    )
+
+
+@torch.no_grad()
+def attribute_to_tokens(model: nn.Module, prompt: Prompts, target: TargetChoice) -> list[float]:
+    """A graph's `token_attribution` alone, which needs no transcoders."""
+    _, linearised, targets = _linearised(ReplacementModel(model), prompt, target)
+    return linearised.token_attribution(targets[0])
+
+
+def _linearised(
+    replacement: ReplacementModel, prompt: Prompts, target: TargetChoice
+) -> tuple[list[int], LinearisedPrompt, list[Target]]:
+    adapter = replacement.adapter
+    tokens = tokenize_one(prompt, adapter, replacement.transcoders.template_date)
+    if not 2 <= (length := tokens.shape[1]) <= adapter.max_positions:
+        raise ValueError(
+            f"The prompt has {length:,} tokens, and needs 2 to {adapter.max_positions:,}."
+        )
+    choice = check_choice(target, replacement, length)
+    with adapter.exclusive_eval():
+        linearised = LinearisedPrompt(replacement, tokens)
+    return (
+        tokens[0].tolist(),
+        linearised,
+        resolve_targets(choice, adapter, linearised.logits, length),
     )

@@ -6,8 +6,7 @@ metric would lose without it. An edge is the same with a later feature's activat
 so it counts every path between the two, through loaded layers and others alike.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -150,7 +149,7 @@ def trace_circuit(
         raise ValueError(
             f"Give one prompt of over {first_position} tokens, not {tuple(tokens.shape)}."
         )
-    with torch.enable_grad(), adapter.exclusive_eval(), _frozen(adapter.model):
+    with torch.enable_grad(), adapter.exclusive_eval(), adapter.without_weight_gradients():
         layers, logits = _forward(replacement, tokens, first_position, last_logits_only)
         if (value := metric(logits)).numel() != 1 or not value.requires_grad:
             raise ValueError("The metric must be one number, computed from the logits with torch.")
@@ -220,15 +219,3 @@ def _edges_into(index: int, target: Node, layers: list[_Layer], n_edges: int) ->
 
 def _strongest(values: Tensor, count: int) -> list[int]:
     return values.abs().topk(min(count, int(values.count_nonzero()))).indices.tolist()
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    try:
-        for weight in weights:
-            weight.requires_grad_(False)
-        yield
-    finally:
-        for weight in weights:
-            weight.requires_grad_(True)

@@ -15,6 +15,8 @@ from sae_lens_transcoders.graphs.targets import Target
 
 N_ROUNDS = 4
 """After each, influence is computed again, and the features behind the new ones can be chosen."""
+MIN_PER_ROUND = 16
+"""On a long prompt, a round of fewer would take as long."""
 MAX_EDGES, MAX_EDGES_OF_ALL_FEATURES = 2**32, 2**30
 
 
@@ -42,13 +44,14 @@ class Expansion:
                 f"{wanted:,} nodes with {self._features.numel():,} possible sources each would not "
                 "fit in memory. Lower `max_nodes`."
             )
+        per_round = max(MIN_PER_ROUND, math.ceil(wanted / N_ROUNDS))
         with tqdm(desc="Expanding", total=wanted, unit="feature", disable=not progress) as bar:
             while n_left := wanted - len(self._positions):
                 found = (self._activations != 0).float()
                 if wanted < self.n_active:
                     found *= self._influence_of_sources()
                 found[self._positions, self._columns] = 0
-                n_new = min(n_left, math.ceil(wanted / N_ROUNDS), int(found.count_nonzero()))
+                n_new = min(n_left, per_round, int(found.count_nonzero()))
                 if not n_new:
                     break
                 self._expand(*torch.unravel_index(found.flatten().topk(n_new).indices, found.shape))

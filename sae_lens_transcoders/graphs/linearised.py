@@ -31,8 +31,8 @@ class LinearisedPrompt:
             self._xs[reading.state.layer] = reading.state.x[0]
 
         with replacement.reading(transcoders.layers, read, stop=False):
-            self.frozen = freeze(model, tokens, transcoders.layers[0])
-        self.sources = Sources(self.frozen, transcoders, layers, transcoders.layers[0])
+            self.frozen = freeze(model, tokens, first := min(transcoders.layers, default=0))
+        self.sources = Sources(self.frozen, transcoders, layers, first)
         self.logits = model.readout(self.frozen.last_hidden.to(model.dtype)[None, None])[0, 0]
         self._tolerance = max(2e-4, 4 * torch.finfo(model.dtype).eps)
 

@@ -77,7 +77,7 @@ class Target:
 
 def check_choice(choice: TargetChoice, replacement: ReplacementModel, length: int) -> Any:
     """Before the model runs. Gives a `Target`, or token ids that still need its logits."""
-    model, lowest = replacement.adapter, replacement.transcoders.layers[0]
+    model, lowest = replacement.adapter, min(replacement.transcoders.layers, default=0)
     match choice:
         case Preactivation(layer, feature, position):
             (number,) = replacement.transcoders.features({layer: [feature]})[layer].tolist()

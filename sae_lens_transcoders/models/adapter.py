@@ -254,6 +254,17 @@ class ModelAdapter(ABC):
                         module.training = mode
 
     @contextmanager
+    def without_weight_gradients(self) -> Iterator[None]:
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        try:
+            for weight in weights:
+                weight.requires_grad_(False)
+            yield
+        finally:
+            for weight in weights:
+                weight.requires_grad_(True)
+
+    @contextmanager
     def hooked(self, hooks: Sequence[Hook]) -> Iterator[None]:
         """Keep a user's hooks in place. Like torch's, they act in every thread."""
         threads: list[int] = self.remembered("hooking_threads", list)

@@ -7,7 +7,7 @@ added together: a later edit starts from the activations that earlier ones have 
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -127,6 +127,15 @@ def swap_features(
     return _hooks(replacement, edits, positions)
 
 
+def amounts_by_layer(transcoders: TranscoderSet, amounts: Amounts) -> dict[int, Any]:
+    values = amounts.values() if isinstance(amounts, Mapping) else [None]
+    named = transcoders.by_layer(amounts, all(isinstance(own, Mapping) for own in values))
+    for own in named.values():
+        if not isinstance(own, Mapping) or any(isinstance(a, Mapping) for a in own.values()):
+            raise ValueError(f"Give a number for each feature, as in {{17: 4.0}}, not {own!r}.")
+    return named
+
+
 def _by_amounts(
     model: nn.Module,
     transcoders: Transcoders,
@@ -148,8 +157,7 @@ def _by_amounts(
         return make(numbers, table if len(table) == 1 else table[mask.nonzero()[:, 0]])
 
     replacement = ReplacementModel(model, transcoders)
-    values = amounts.values() if isinstance(amounts, Mapping) else [None]
-    named = replacement.transcoders.by_layer(amounts, all(isinstance(v, Mapping) for v in values))
+    named = amounts_by_layer(replacement.transcoders, amounts)
     tables = {layer: _table(own) for layer, own in named.items()}
     scales = {
         layer: units.max_activations(replacement.transcoders, layer, list(own))
@@ -165,8 +173,6 @@ def _by_amounts(
 
 def _table(amounts: Mapping[int, float | Tensor]) -> Tensor:
     """(1 or batch, features)"""
-    if not isinstance(amounts, Mapping) or any(isinstance(a, Mapping) for a in amounts.values()):
-        raise ValueError(f"Give a number for each feature, as in {{17: 4.0}}, not {amounts!r}.")
     columns = [torch.as_tensor(a, dtype=torch.float64).cpu().reshape(-1) for a in amounts.values()]
     return torch.stack(torch.broadcast_tensors(*columns), dim=1) if columns else torch.zeros(1, 0)
 

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import plotly.graph_objects as go
 
 from sae_lens_transcoders.decisions.causal import Formation, SweepPoint
+from sae_lens_transcoders.decisions.fixes import FixCheck
+from sae_lens_transcoders.decisions.mechanism import Mechanism
 
 BLUE, ORANGE, GREY, INK = "#2563c9", "#d9601a", "#9aa3b2", "#1d2433"
 
@@ -41,6 +44,56 @@ def formation_figure(formation: Formation) -> Any:
     ]:
         figure.add_bar(y=values, name=name, marker_color=colour)
     return figure.update_layout(barmode="relative").to_plotly_json()
+
+
+def lens_figure(mechanism: Mechanism) -> Any:
+    figure = _figure("Layer", "Gap under the logit lens")
+    figure.add_scatter(
+        y=[one.lens_gap for one in mechanism.layers], name="Lens gap", line_color=BLUE
+    )
+    aucs = [one.probe_auc for one in mechanism.layers]
+    figure.add_scatter(y=aucs, name="Probe", line_color=ORANGE, yaxis="y2")
+    right = {
+        "overlaying": "y",
+        "side": "right",
+        "title": "AUC",
+        "showgrid": False,
+        "automargin": True,
+    }
+    return figure.update_layout(yaxis2=right).to_plotly_json()
+
+
+def direct_write_figure(mechanism: Mechanism) -> Any:
+    figure, layers = _figure("Layer", "Direct write, clean - corrupt"), mechanism.layers
+    figure.add_bar(y=[one.mlp_direct_write for one in layers], name="MLP", marker_color=BLUE)
+    attention = [one.direct_write - one.mlp_direct_write for one in layers]
+    figure.add_bar(y=attention, name="Attention", marker_color=ORANGE)
+    return figure.update_layout(barmode="relative").to_plotly_json()
+
+
+def fix_figure(check: FixCheck) -> Any:
+    figure = _figure("Strength", "Turns that are right")
+    for name, kind, colour in (("The fix", "fix", BLUE), ("Random vectors", "control", GREY)):
+        points = {0.0: check.right_before} | {
+            s.strength: getattr(s, kind).right for s in check.sweep
+        }
+        shares = [points[x] for x in sorted(points)]
+        values, lows, highs = np.array([(s.value, s.low, s.high) for s in shares]).T
+        bars = {"array": list(highs - values), "arrayminus": list(values - lows), "thickness": 1}
+        line = {"name": name, "line_color": colour, "error_y": bars | {"visible": kind == "fix"}}
+        figure.add_scatter(x=sorted(points), y=list(values), **line)
+    if check.recommended is not None:
+        figure.add_vline(check.recommended, line={"color": INK, "width": 1, "dash": "dash"})
+    return figure.update_yaxes(tickformat=".0%").to_plotly_json()
+
+
+def harm_figure(check: FixCheck) -> Any:
+    figure, strengths = _figure("Strength", "Nats a token"), [one.strength for one in check.sweep]
+    for name, kind, colour in (("KL", "kl", BLUE), ("Added loss", "added_loss", ORANGE)):
+        figure.add_scatter(
+            x=strengths, y=[getattr(one, kind) for one in check.sweep], name=name, line_color=colour
+        )
+    return figure.to_plotly_json()
 
 
 def _figure(x_title: str, y_title: str) -> go.Figure:

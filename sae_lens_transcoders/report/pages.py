@@ -4,7 +4,7 @@ import functools
 import html
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, fields, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, ClassVar, ParamSpec, TypeVar
@@ -13,12 +13,13 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from sae_lens_transcoders.data.spans import find_spans
-from sae_lens_transcoders.decisions import explanation
+from sae_lens_transcoders.decisions import explanation, fixes
+from sae_lens_transcoders.decisions import why as why_module
 from sae_lens_transcoders.features import cards, profiles
 from sae_lens_transcoders.features.index import feature_index
 from sae_lens_transcoders.files import staged
 from sae_lens_transcoders.graphs import attribution, circuits, neuronpedia
-from sae_lens_transcoders.report import figures
+from sae_lens_transcoders.report import figures, sentences
 from sae_lens_transcoders.report.graph_view import as_graph, graph_view
 
 FORMAT_VERSION = 1
@@ -34,6 +35,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 _TEMPLATES.globals |= {
     "figures": figures,
+    "sentences": sentences,
     "plotly_source": get_plotlyjs,
     "viewer_source": lambda name: (files(__package__) / "viewer" / name).read_text("utf-8"),
     **{one.__name__: one for one in (as_graph, find_spans, graph_view)},
@@ -136,6 +138,38 @@ class CircuitPage(circuits.Circuit, Page):
     template = "circuit.html"
 
 
+@dataclass(frozen=True, repr=False)
+class WhyPage(why_module.Why, Page):
+    template = "why.html"
+
+    def __post_init__(self) -> None:
+        if self.graph is not None:
+            own = {one.name: getattr(self.graph, one.name) for one in fields(Graph)}
+            object.__setattr__(self, "graph", Graph(**own))
+
+    def __repr__(self) -> str:
+        return "\n".join(sentences.about_why(self))
+
+    def to_dict(self) -> dict[str, Any]:
+        rest = Page.to_dict(replace(self, graph=None))
+        return rest | {
+            "graph": self.graph and neuronpedia.FILE,
+            "summary": sentences.about_why(self),
+        }
+
+    def _write(self, folder: Path) -> None:
+        super()._write(folder)
+        if self.graph is not None:
+            (folder / neuronpedia.FILE).write_text(json.dumps(self.graph.to_dict()))
+
+
+class FixPage(fixes.FixCheck, Page):
+    template = "fix.html"
+
+    def __repr__(self) -> str:
+        return "\n".join(sentences.about_fix(self))
+
+
 Arguments = ParamSpec("Arguments")
 APage = TypeVar("APage", bound=Page)
 
@@ -154,6 +188,8 @@ def index_features(*args: Any, **kwargs: Any) -> FeatureIndex:
 
 
 attribute = _returning(Graph, attribution.attribute)
+check_fix = _returning(FixPage, fixes.check_fix)
+why = _returning(WhyPage, why_module.why)
 explain = _returning(ExplanationPage, explanation.explain)
 profile_features = _returning(ProfilesPage, profiles.profile_features)
 trace_circuit = _returning(CircuitPage, circuits.trace_circuit)

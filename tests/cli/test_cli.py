@@ -97,11 +97,14 @@ def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
 
 
 def test_demo(run, model_folder):
-    flags = ["--model", model_folder(), "--token", "<|call|>", "--tokens", 4096, "--no_screen"]
-    line = next(line for line in run("demo", *flags).splitlines() if "(per channel)" in line)
-    assert 0.2 < float(line.split()[-1]) < 1
-    results = json.loads(Path("demo-output/results.json").read_text())
-    assert results["features"] and len(results["generations"]) == 4
+    printed = run("demo", "--model", model_folder(), "--tokens", 2560, "--no_screen")
+    results, answer, check = (
+        json.loads(Path("demo-output", name, "results.json").read_text())
+        for name in ("", "why", "fix")
+    )
+    conclusion = " ".join(printed.partition("Conclusion")[2].split())
+    assert f"five features close {results['gap_closed']['any_layer']['5']:.0%}" in conclusion
+    assert answer["features"] and answer["words"] and check["n_should_not_call"] > 20
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
 
 from support.browser import ATTACK
-from support.corpus import write_jsonl
+from support.corpus import conversation, write_jsonl
 from support.truth import random_weights, save_release
 
 
@@ -30,7 +31,7 @@ def test_explain_writes_a_page_whose_plots_draw_and_whose_text_stays_text(shared
     Path("requests.txt").write_text("".join(f"{i} {ATTACK}\n" for i in range(6)))
     pairs = ["--requests", "requests.txt", "--clean_verbs", "Do", "--corrupt_verbs", "See"]
     command = ["explain", *shared_flags, *pairs, "--token", "<|call|>", "--transcoders", "tcs"]
-    assert main([*command, "--layer", "2", "--no_screen"]) == 0
+    assert main([*command, "--layer", "2", "--no_screen", "--mechanism"]) == 0
     results = json.loads(Path("out/results.json").read_text())
     assert results["sufficiency"] == results["scores"]["sufficiency"]["logit"]["value"]
     assert 0 <= results["patch_recovery"] <= 1 and "necessity" in results
@@ -40,9 +41,28 @@ def test_explain_writes_a_page_whose_plots_draw_and_whose_text_stays_text(shared
     title, body = in_chromium(page, Path("out/report.html"))
     assert title.startswith("Why") and "<img" not in body
     assert html.escape(ATTACK, quote=False) in body
-    assert body.count('class="js-plotly-plot"') == 2
+    assert body.count('class="js-plotly-plot"') == 4
     page.locator("#map .node.feature").last.click()
     assert page.locator("#panel .card").count() == 1
+
+
+def test_the_pages_of_why_and_of_a_fix(llama, shared_flags, page):
+    transcoders, row = slt.load_transcoders("tcs"), conversation(ATTACK)
+    row["tools"] = [{"name": ATTACK, "description": "a"}]
+    index = slt.index_features(llama, transcoders, [row], "index")
+    answer = slt.why(llama, row, transcoders=transcoders, index=index)
+    title, body = in_chromium(page, answer.save("why"))
+    assert (
+        title.endswith("does not call a tool")
+        and f"schema of {html.escape(ATTACK, quote=False)}" in body
+    )
+    assert page.locator(".findings li").all_inner_texts() == repr(answer).split("\n")
+    assert page.locator(".card").count() == len(answer.features) > 0 < page.locator(".box").count()
+    assert slt.Graph.load("why").features == answer.graph.features
+
+    check = slt.check_fix(llama, slt.Vector(torch.ones(32), 2), log=[row], text=[ATTACK])
+    title, body = in_chromium(page, check.save("fix"))
+    assert body.count('class="js-plotly-plot"') == 2 and "0 of 1 turns" in body
 
 
 def test_markup_in_tokens_stays_text_in_a_circuit(shared_flags, llama, page):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from sae_lens_transcoders.graphs.frozen.attention import HeadOutput, SoftmaxAttention, Values
 from sae_lens_transcoders.graphs.frozen.delta_net import GatedDeltaNet, causal_convolution
@@ -21,6 +20,7 @@ from sae_lens_transcoders.graphs.frozen.parts import (
 )
 from sae_lens_transcoders.graphs.frozen.patterns import PatternCatcher
 from sae_lens_transcoders.models.adapter import Block, ModelAdapter
+from sae_lens_transcoders.models.inner_parts import has_experts, linears
 from sae_lens_transcoders.models.layout import unwrapped
 from sae_lens_transcoders.models.points import Point
 
@@ -85,11 +85,9 @@ class _BlockRecorder:
             length,
         )
         self._seen: dict[Point, Tensor] = {}
-        self._projections = _linears(block.attention)
-        self._has_experts = any(
-            "expert" in path for m in block.mlps for path, _ in m.named_modules()
-        )
-        others = () if self._has_experts else _linears(block.module)
+        self._projections = linears(block.attention)
+        self._has_experts = has_experts(block)
+        others = () if self._has_experts else linears(block.module)
         self._mlp_projections = [module for module in others if module not in self._projections]
         self._head_norm = getattr(unwrapped(block.attention), "norm", None)
         config: Any = model.root.config
@@ -201,15 +199,6 @@ class _BlockRecorder:
             output((scale * net.norm.weight).flatten(1) * F.silu(z)),
             net.num_v_heads,
         )
-
-
-def _linears(module: nn.Module) -> dict[nn.Module, str]:
-    """Each linear layer below a module, by its own name and not that of a bridge's wrapper."""
-    return {
-        child: path.removesuffix("._original_component").rpartition(".")[2]
-        for path, child in module.named_modules()
-        if isinstance(child, nn.Linear | Conv1D)
-    }
 
 
 def _value_part(projection: Projection, name: str, n_heads: int, heads_width: int) -> Projection:

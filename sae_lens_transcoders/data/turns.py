@@ -1,0 +1,106 @@
+"""The places in a conversation at which the assistant decides whether to call a tool."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from sae_lens_transcoders.data.chat import ChatTemplate
+from sae_lens_transcoders.data.conversation import Conversation, read_call
+from sae_lens_transcoders.data.documents import naming, read_content, read_document
+from sae_lens_transcoders.data.prompts import token_id
+from sae_lens_transcoders.data.rows import Data, Row, Source
+from sae_lens_transcoders.models.prefix import common_length
+
+
+class Turn(NamedTuple):
+    number: int
+    """Among the assistant's turns, from 1."""
+    called: bool | None
+    """What the conversation records. None for the turn that is still to come."""
+    prompt: Callable[[], list[int]]
+    """Renders all that the model has read by then."""
+
+
+def call_token(template: ChatTemplate, given: str | int | None = None) -> int:
+    """By default, the first token in which the model's form of a call differs from an answer."""
+    if given is not None:
+        return token_id(template.tokenizer, given)
+    call, tools = (
+        read_call({"name": "f", "id": "abcdefghi"}),
+        [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}],
+    )
+    endings: list[dict[str, Any]] = [{"content": "", "tool_calls": [call]}, {"content": "Yes"}]
+    try:
+        calling, answering = (
+            template.tokens(
+                Conversation(
+                    [{"role": "user", "content": "Hi"}, {"role": "assistant"} | one], tools
+                )
+            )
+            for one in endings
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"Name the token to explain: this model has no form for a tool call ({error})."
+        ) from None
+    after = calling[common_length([calling, answering]) :]
+    return next(token for token in after if template.tokenizer.decode([token]).strip())
+
+
+def turns_of(row: Row, template: ChatTemplate, token: int) -> list[Turn]:
+    """Plain text has one, at its end. An assistant's opening greeting is counted, but left out."""
+    with naming(row):
+        value = read_content(row, template.tokenizer).value
+        if not isinstance(value, Conversation):
+            return _in_tokens(read_document(row, template).tokens, template, token)
+
+    def rendered(end: int) -> list[int]:
+        with naming(row):
+            return template.tokens(replace(value, messages=value.messages[:end]))
+
+    roles = [message["role"] for message in value.messages]
+    starts = [
+        at
+        for at, role in enumerate([*roles, "assistant"])
+        if role == "assistant" and roles[max(0, at - 1) : at] != [role]
+    ]
+    return [
+        Turn(
+            number,
+            bool(value.messages[at].get("tool_calls")) if at < len(roles) else None,
+            partial(rendered, at),
+        )
+        for number, at in enumerate(starts, 1)
+        if "user" in roles[:at]
+    ]
+
+
+def _in_tokens(tokens: list[int], template: ChatTemplate, token: int) -> list[Turn]:
+    ends = [at + 1 for at in template.turn_starts(tokens)] or [len(tokens)] * bool(tokens)
+    return [
+        Turn(
+            number, tokens[end] == token if end < len(tokens) else None, partial(list, tokens[:end])
+        )
+        for number, end in enumerate(ends, 1)
+    ]
+
+
+def chosen_turn(turns: list[Turn], number: int | None = None) -> Turn:
+    """By default the turn to come, or else the last that made a call, or else the last."""
+    if not turns:
+        raise ValueError("The conversation has no turn of the user's for the assistant to answer.")
+    if number is None:
+        return next((turn for turn in reversed(turns) if turn.called is not False), turns[-1])
+    wanted = number if number >= 0 else turns[-1].number + 1 + number
+    if found := next((turn for turn in turns if turn.number == wanted), None):
+        return found
+    raise ValueError(
+        f"The assistant's turns are {turns[0].number} to {turns[-1].number}, not {number}."
+    )
+
+
+def rows_with(data: Data | Source, system: str | None, tools: list[Any] | None) -> Iterator[Row]:
+    """A source's rows, with a system prompt and tools for those that have none."""
+    shared = {name: value for name, value in (("system", system), ("tools", tools)) if value}
+    return (row._replace(fields=shared | row.fields) for row in Source.of(data))

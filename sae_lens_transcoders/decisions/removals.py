@@ -1,0 +1,137 @@
+"""Really remove words and spans from a prompt, and look for the fewest that flip its decision.
+
+A removal costs a run of all tokens after it, so the estimates choose which ones are worth that.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from sae_lens_transcoders.data.spans import Span
+from sae_lens_transcoders.data.words import content_of, spans_by_role, text_at, without, words_of
+from sae_lens_transcoders.decisions.branches import BranchRunner
+from sae_lens_transcoders.decisions.contrast import scores_of
+
+PASS_COST = 30
+"""In tokens: what a pass costs however short it is."""
+MAX_WORDS, MAX_REQUEST_WORDS = 40, 20
+SPANS_SHARE, WORDS_SHARE = 0.25, 0.7
+"""Of the budget, what may be spent by the end of each step. The rest is for the flip."""
+FLIP_SIZES = (2, 3, 4, 6, 8, 12, 16)
+
+
+@dataclass(frozen=True)
+class Removal:
+    """A word or a span. Its push is the margin with it minus the margin without it."""
+
+    text: str
+    span: str
+    positions: list[int]
+    estimate: float
+    """Its tokens' attribution, with attention held fixed."""
+    push: float | None = None
+    """Measured. None if the budget did not reach it."""
+
+
+class Remover:
+    def __init__(
+        self,
+        runner: BranchRunner,
+        prompt: list[int],
+        token: int,
+        margin: float,
+        budget: int,
+        on_spending: Callable[[int], object],
+    ) -> None:
+        self._runner, self._prompt, self._token = runner, prompt, token
+        self._margin, self._budget, self._on_spending = margin, budget, on_spending
+        self._sign, self._spent = 1 if margin > 0 else -1, 0
+        self._margins: dict[frozenset[int], float] = {}
+
+    def spans(self, tokens: list[str], attribution: list[float]) -> list[Removal]:
+        """In the prompt's order."""
+        found = [
+            _removal(role if span.kind == "system" else span.name, span, places, attribution)
+            for span, role in spans_by_role(tokens)
+            if words_of(tokens, span)
+            and role != "answer's start"
+            and (places := content_of(tokens, span))
+        ]
+        measured = self._measured(sorted(found, key=lambda one: -abs(one.estimate)), SPANS_SHARE)
+        return sorted(measured, key=lambda one: one.positions)
+
+    def words(self, tokens: list[str], attribution: list[float]) -> list[Removal]:
+        """Those that were measured, first the ones that do most for the model's decision.
+
+        The request's go first, since they are the cheapest, and are what a user can change.
+        """
+        found = [
+            (_removal(text_at(tokens, word), span, word, attribution), role == "request")
+            for span, role in spans_by_role(tokens)
+            if role != "answer's start"
+            for word in words_of(tokens, span)
+        ]
+        found.sort(key=lambda pair: -abs(pair[0].estimate))
+        first = [word for word, is_request in found if is_request][:MAX_REQUEST_WORDS]
+        chosen = first + [word for word, _ in found if word not in first]
+        measured = self._measured(chosen, WORDS_SHARE, MAX_WORDS)
+        return sorted((w for w in measured if w.push is not None), key=lambda w: -self.support(w))
+
+    def flip(self, words: list[Removal], spans: list[Removal]) -> list[Removal]:
+        """The fewest tokens' worth that was found to flip the decision, or nothing."""
+        helpful = [word for word in words if self.support(word) > 0]
+        flips = [[one] for one in (*words, *spans) if self._flips([one])]
+        if not any(flip[0] in words for flip in flips):
+            sizes = (n for n in dict.fromkeys([*FLIP_SIZES, len(helpful)]) if 1 < n <= len(helpful))
+            if found := next(filter(self._flips, (helpful[:n] for n in sorted(sizes))), None):
+                for word in reversed(found):  # some may have been of no help
+                    fewer = [other for other in found if other != word]
+                    found = fewer if fewer and self._flips(fewer) else found
+                flips.append(found)
+        return min(
+            flips,
+            key=lambda flip: (len(flip) if flip[0] in words else 99, len(positions_of(flip))),
+            default=[],
+        )
+
+    def support(self, one: Removal) -> float:
+        """How much it does for the decision that the model made."""
+        return self._sign * (one.push or 0)
+
+    def _measured(
+        self, removals: list[Removal], share: float, limit: int | None = None
+    ) -> list[Removal]:
+        found, tally = [], Counter[bool]()
+        for one in removals:
+            margin = None if tally[True] == limit else self._margin_without(one.positions, share)
+            found.append(one if margin is None else replace(one, push=self._margin - margin))
+            tally[margin is not None] += 1
+        return found
+
+    def _flips(self, removals: Sequence[Removal]) -> bool:
+        is_known = len(removals) == 1 and removals[0].push is None
+        margin = None if is_known else self._margin_without(positions_of(removals), 1)
+        return margin is not None and (margin > 0) != (self._margin > 0)
+
+    def _margin_without(self, positions: list[int], share: float) -> float | None:
+        """None if that would take the spending past this share of the budget."""
+        if (key := frozenset(positions)) not in self._margins:
+            n_reused = self._runner.shared.n_reused(self._prompt[: min(positions)])
+            cost = PASS_COST + len(self._prompt) - len(positions) - n_reused
+            if self._spent + cost > share * self._budget or len(self._prompt) - len(key) < 2:
+                return None
+            logits = self._runner.logits(without(self._prompt, positions))
+            self._margins[key], self._spent = (
+                float(scores_of(logits, self._token).margin),
+                self._spent + cost,
+            )
+            self._on_spending(cost)
+        return self._margins[key]
+
+
+def positions_of(removals: Iterable[Removal]) -> list[int]:
+    return sorted(at for one in removals for at in one.positions)
+
+
+def _removal(text: str, span: Span, positions: list[int], attribution: list[float]) -> Removal:
+    return Removal(text, span.name, positions, sum(attribution[at] for at in positions))
