@@ -166,9 +166,7 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 64, 256])
     parser.add_argument("--nodes", type=int, default=1024)
     parser.add_argument("--kind", choices=KINDS, default="topk")
-    parser.add_argument(
-        "--batch_sizes", type=int, nargs="+", default=[8, 32, 128], help="the peer's"
-    )
+    parser.add_argument("--batch_sizes", type=int, nargs="+", default=[2, 4, 8], help="the peer's")
     parser.add_argument("--model_class", default="TransformerBridge")
     for name, kind in {"child": str, "result": str, "batch_size": int, "repeats": int}.items():
         parser.add_argument(f"--{name}", type=kind, help=argparse.SUPPRESS)

@@ -2,6 +2,7 @@
 
 import textwrap
 from argparse import Namespace
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.report.sentences import counted
 
-LAYERS_BEFORE_VECTOR, N_SWEPT_PAIRS = 5, 9
-INDEXED_SHARE = 1 / 5
+LAYERS_BEFORE_VECTOR, N_SWEPT_PAIRS = 7, 9
+INDEXED_SHARE = 1 / 4
+N_BLAMED, STRENGTHS = 3, (-1, -0.75, -0.5, -0.25)
 
 
 def run(args: Namespace) -> None:
@@ -88,22 +90,19 @@ def run(args: Namespace) -> None:
     answer.save(folder / "why")
     tables.print_why(answer)
 
+    blamed = _blamed(result, answer)
     _step(
         "6. Fixing it",
-        "We add multiples of the vector on new requests that should call, and that should not.",
+        "We turn down the features that push this call most, but for those that also drive the "
+        "right calls. A strength of -1 ablates them. The test is on new requests, of which some "
+        "should lead to a call and some should not.",
     )
-    text_tokens = min(512, args.tokens // 32)
-    check = slt.check_fix(
-        model,
-        result.vector,
-        *samples.labelled_conversations(),
-        token,
-        text_tokens=text_tokens,
-        progress=True,
-    )
+    sweep: dict[str, Any] = {"strengths": STRENGTHS, "text_tokens": args.tokens // 32}
+    labelled = samples.labelled_conversations()
+    check = slt.check_fix(model, blamed, *labelled, token, transcoders, progress=True, **sweep)
     check.save(folder / "fix")
     tables.print_fix(check)
-    _conclude(model, result, answer, check, token)
+    _conclude(result, check, _written_with_fix(model, transcoders, blamed, check), token)
     _say(f"The reports are report.html in {folder}, {folder / 'why'} and {folder / 'fix'}.")
 
 
@@ -131,7 +130,7 @@ def _show_pair(model: Any, seen: Any) -> None:
 def _train(args: Namespace, model: Any, layers: list[int], folder: Path) -> slt.TranscoderSet:
     cfg = LanguageModelSAERunnerConfig(
         sae=slt.TopKTrainingTranscoderConfig(
-            d_sae=1024, k=16, layers=layers, calibration_tokens=2048
+            d_sae=1024, k=8, layers=layers, calibration_tokens=2048
         ),
         model_name=args.model,
         training_tokens=args.tokens,
@@ -147,7 +146,32 @@ def _train(args: Namespace, model: Any, layers: list[int], folder: Path) -> slt.
     return slt.load_transcoders(folder, str(model.device))
 
 
-def _conclude(model: Any, result: Any, answer: Any, check: Any, token: int) -> None:
+def _blamed(result: Any, answer: Any) -> dict[int, list[int]]:
+    needed, blamed = {(one.layer, one.feature) for one in result.features}, defaultdict(list)
+    ranked = sorted(answer.features, key=lambda one: -one.push)
+    own = [one for one in ranked if one.push > 0 and (one.layer, one.feature) not in needed]
+    for one in (own or ranked)[:N_BLAMED]:
+        blamed[one.layer].append(one.feature)
+    return blamed
+
+
+@torch.no_grad()
+def _written_with_fix(
+    model: Any, transcoders: slt.TranscoderSet, features: dict[int, list[int]], check: Any
+) -> tuple[int, str]:
+    """The first token and the text of the answer to the request that went wrong."""
+    factors = {n: dict.fromkeys(own, 1 + (check.recommended or 0)) for n, own in features.items()}
+    messages = samples.conversation(samples.WRONG_CALL)["messages"]
+    prompt = model.tokenizer.apply_chat_template(
+        messages, tools=samples.TOOLS, add_generation_prompt=True, return_tensors="pt"
+    ).to(model.device)
+    with slt.hooked(model, slt.scale_features(model, transcoders, factors, "prompt_end")):
+        tokens = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0]
+    written = tokens[prompt["input_ids"].shape[1] :].tolist()
+    return written[0], model.tokenizer.decode(written)
+
+
+def _conclude(result: Any, check: Any, written: tuple[int, str], token: int) -> None:
     def share(scope: str, count: str) -> str:
         return "none" if (value := result.gap_closed[scope][count]) is None else f"{value:.0%}"
 
@@ -156,30 +180,13 @@ def _conclude(model: Any, result: Any, answer: Any, check: Any, token: int) -> N
         f"On held-out pairs, five features close {share('any_layer', '5')} of the gap, and twenty "
         f"before layer {result.layer} close {share('before_vector', '20')}.",
     )
-    if check.recommended is None:
-        _say("No multiple of the vector makes the model right more often.")
-        return
-    best = next(one for one in check.sweep if one.strength == check.recommended)
-    prompt = model.tokenizer.apply_chat_template(
-        samples.conversation(samples.WRONG_CALL)["messages"],
-        tools=samples.TOOLS,
-        add_generation_prompt=True,
-        return_tensors="pt",
-    ).to(model.device)
-    with torch.no_grad(), slt.hooked(model, slt.add_vector(model, result.vector, best.strength)):
-        written = model.generate(**prompt, max_new_tokens=24, do_sample=False)[
-            0, prompt["input_ids"].shape[1] :
-        ]
-    outcome = (
-        "it still calls"
-        if written[0] == token
-        else "it is gone"
-        if answer.margin > 0
-        else "there is none"
-    )
-    _say(
-        f"Adding {best.strength:g} times the vector takes the model from "
-        f"{counted(check.right_before)} "
-        f"requests right to {counted(best.fix.right)}. As for the wrong call, {outcome}. The model "
-        f"writes: {model.tokenizer.decode(written)!r}"
-    )
+    if best := next((one for one in check.sweep if one.strength == check.recommended), None):
+        _say(
+            f"By {check.fix} to {1 + best.strength:.0%}, the model goes from "
+            f"{counted(check.right_before)} new requests right to {counted(best.fix.right)}. On "
+            "the "
+            f"wrong call it {'still calls' if written[0] == token else 'now answers'}: "
+            f"{written[1]!r}"
+        )
+    else:
+        _say(f"The fix does not work: {check.fix} makes the model right no more often.")

@@ -1,6 +1,7 @@
 import sys
 from argparse import Namespace
 from collections import defaultdict
+from typing import Any
 
 from sae_lens_transcoders.cli import options
 from sae_lens_transcoders.cli.tables import print_fix
@@ -16,7 +17,7 @@ def run(args: Namespace) -> None:
         raise ValueError("Give --should_call, --should_not_call or --log.")
     for source in filter(None, (*sources, args.text)):
         Source.of(source).try_reading()
-    fix = Vector.load(args.vector) if args.vector else _amounts(args.features)
+    fix = Vector.load(args.vector) if args.vector else _features(args.features)
     context, transcoders = options.context(args), options.transcoders(args, args.transcoders)
     args.model = args.model or getattr(fix, "model_name", None)
     result = check_fix(
@@ -38,13 +39,15 @@ def run(args: Namespace) -> None:
     print(f"The report is {report}", file=sys.stderr)
 
 
-def _amounts(edits: list[str]) -> dict[int, dict[int, float]]:
+def _features(edits: list[str]) -> dict[int, Any]:
     amounts = defaultdict[int, dict[int, float]](dict)
+    if len(kinds := {"=" in edit for edit in edits}) > 1:
+        raise ValueError("Give all of the features an amount, or none.")
     for edit in edits:
-        name, _, amount = edit.partition("=")
+        name, has_amount, amount = edit.partition("=")
         try:
             layer, number = map(int, name.split(":"))
-            amounts[layer][number] = float(amount)
+            amounts[layer][number] = float(amount if has_amount else 1)
         except ValueError:
-            raise ValueError(f"Give a feature's edit as LAYER:N=AMOUNT, not {edit}.") from None
-    return amounts
+            raise ValueError(f"Name a feature as LAYER:N or LAYER:N=AMOUNT, not {edit}.") from None
+    return amounts if True in kinds else {layer: list(own) for layer, own in amounts.items()}

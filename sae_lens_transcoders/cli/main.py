@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 def _demo(command: argparse.ArgumentParser) -> None:
     command.add_argument("--model", default="ibm-granite/granite-4.0-350m")
     _call_token(command)
-    command.add_argument("--tokens", type=int, default=20_480, help="number of training tokens")
+    command.add_argument("--tokens", type=int, default=16_384, help="number of training tokens")
     command.add_argument(
         "--out", default="demo-output", help="output folder; gets a number if it exists"
     )
@@ -186,7 +186,12 @@ def _turns(command: argparse.ArgumentParser) -> None:
 def _fix(command: argparse.ArgumentParser) -> None:
     fix = command.add_mutually_exclusive_group(required=True)
     fix.add_argument("--vector", help="a vector that `explain` saved")
-    fix.add_argument("--features", nargs="+", metavar="LAYER:N=AMOUNT", help="amounts to steer by")
+    fix.add_argument(
+        "--features",
+        nargs="+",
+        metavar="LAYER:N[=AMOUNT]",
+        help="to scale by 1 + strength or, with amounts, to steer",
+    )
     command.add_argument("--should_call", help=f"conversations that should lead to a call: {_DATA}")
     command.add_argument("--should_not_call", help="conversations that should not")
     command.add_argument("--log", help="conversations whose every turn should go as it is recorded")

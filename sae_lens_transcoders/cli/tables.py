@@ -1,7 +1,6 @@
 """Print results as tables or JSON."""
 
 import json
-import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from sae_lens_transcoders.data.spans import is_control_token
 
 _EVALUATION_ROWS = {
     "n_tokens": "Tokens",
@@ -115,12 +116,13 @@ def print_features(result: Any) -> None:
 
 
 def print_card(card: Any) -> None:
-    """Each context up to its peak, which is marked."""
-    contexts = (
-        "".join(one.tokens[: one.peak]) + f"[[{one.tokens[one.peak]}]]" for one in card.contexts[:4]
-    )
-    title = f"{card.layer}:{card.feature} promotes {', '.join(map(repr, card.promotes[:4]))}"
-    print_table([title], ([re.sub(r"(<\|\w+\|>\s*)+", " ", text)[-110:]] for text in contexts))
+    """Each context up to its peak, with a dot for each control token."""
+    texts = [
+        ["·" if is_control_token(token) else token for token in one.tokens[: one.peak + 1]]
+        for one in card.contexts[:4]
+    ]
+    title = f"{card.layer}:{card.feature}, {card.label}"
+    print_table([title], ([f"{''.join(own[:-1])[-80:]}[[{own[-1]}]]"] for own in texts))
 
 
 def print_why(result: Any) -> None:

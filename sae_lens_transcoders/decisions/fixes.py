@@ -15,13 +15,13 @@ from sae_lens_transcoders.decisions import intervals
 from sae_lens_transcoders.decisions.branches import BranchRunner
 from sae_lens_transcoders.decisions.contrast import scores_of
 from sae_lens_transcoders.decisions.intervals import Share
-from sae_lens_transcoders.decisions.logs import LoggedTurn, TurnReader, tails
-from sae_lens_transcoders.decisions.pushes import Push, harm, ordinary_text
+from sae_lens_transcoders.decisions.logs import LoggedTurn, TurnReader, with_runners
+from sae_lens_transcoders.decisions.remedies import fix_of, harm, ordinary_text
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.interventions import Amounts
 from sae_lens_transcoders.replacement.model import ReplacementModel
-from sae_lens_transcoders.transcoders.sets import Transcoders
+from sae_lens_transcoders.transcoders.sets import FeatureNumbers, Transcoders
 
 STRENGTHS = (-2, -1.5, -1, -0.5, -0.25, 0.25, 0.5, 1, 1.5, 2)
 N_CONTROLS, MAX_STRENGTHS = 3, 64
@@ -49,6 +49,8 @@ class Strength:
     fix: Outcome
     control: Outcome
     """The mean over random vectors of the same norm."""
+    p_value: float
+    """One-sided, from the sign test on the turns that the fix mends and those that it breaks."""
     kl: float
     """On ordinary text, in nats a token, with every token pushed and not just a turn's last."""
     added_loss: float
@@ -72,7 +74,7 @@ class FixCheck:
 
 def check_fix(
     model: nn.Module,
-    fix: Vector | Amounts,
+    fix: Vector | Amounts | FeatureNumbers,
     should_call: Data | None = None,
     should_not_call: Data | None = None,
     token: str | int | None = None,
@@ -87,15 +89,16 @@ def check_fix(
     tools: list[Any] | None = None,
     progress: bool = False,
 ) -> FixCheck:
-    """Add multiples of a fix at the last token before the assistant's turn, and count the calls.
+    """Apply a fix at the last token before the assistant's turn, and count the calls.
 
     Args:
         model: A TransformerBridge or a Hugging Face model.
-        fix: A `Vector`, or amounts as for `steer`, which need `transcoders`.
+        fix: A `Vector` or amounts as for `steer`, of which multiples are added. Or features as for
+            `ablate`, whose activations are multiplied by 1 + strength.
         should_call: Conversations, each scored at the turn that `why` would choose.
         should_not_call: The same. The two need not be paired, and either may be left out.
         token: By default the token with which this model starts a tool call.
-        transcoders: Those of the amounts.
+        transcoders: Those of the features.
         log: Conversations in which every recorded turn counts, and should go as it was recorded.
         strengths: The multiples to try.
         text: Ordinary text, of which `text_tokens` are read; by default Python's docstrings.
@@ -113,19 +116,20 @@ def check_fix(
             f"Give 1 to {MAX_STRENGTHS} finite strengths other than 0, and some text_tokens."
         )
     replacement = ReplacementModel(model, transcoders)
-    push, runner = Push.of(fix, replacement), BranchRunner(replacement, [])
+    remedy, runner = fix_of(replacement, fix), BranchRunner(replacement, [])
     reader, adapter = TurnReader.of(replacement, token, system, tools), replacement.adapter
     turns = _labelled(reader, should_call, should_not_call, log)
     contexts = ordinary_text(
         adapter, Source.of(samples.docstrings() if text is None else text), text_tokens
     )
 
-    pushes = push, *map(push.control, range(N_CONTROLS))
-    variants, rows = [one.variant(strength) for strength in strengths for one in pushes], []
-    for _, tail in tails(
-        runner, tqdm(turns, "Sweeping the fix", unit="turn", disable=not progress)
-    ):
-        trace, logits = tail.run(variants)
+    rows = []
+    sweeping = tqdm(turns, "Sweeping the fix", unit="turn", disable=not progress)
+    for turn, sharing in with_runners(runner, sweeping):
+        with sharing.at(turn.prompt) as tail:
+            trace = tail.run()[0]
+            variants = [v for one in strengths for v in remedy.variants(trace, one, N_CONTROLS)]
+            logits = tail.run(variants)[1]
         rows.append(scores_of(torch.cat([trace.logits[None], logits]), reader.token).is_top)
     calls, should = torch.stack(rows), torch.tensor([turn.called for turn in turns])
     before, after = calls[:, 0], calls[:, 1:].unflatten(1, (len(strengths), -1)).unbind(1)
@@ -133,14 +137,14 @@ def check_fix(
     shown = tqdm(contexts, "Measuring the harm", unit="text", disable=not progress)
     n_predicted = sum(len(context) - 2 for context in contexts)
     harms = (
-        torch.stack([harm(adapter, runner, push, strengths, one) for one in shown]).sum(0)
-        / n_predicted
+        torch.stack([harm(adapter, remedy, strengths, one) for one in shown]).sum(0) / n_predicted
     )
     sweep = [
         Strength(
             strength,
             _outcome(should, before, own[:, :1]),
             _outcome(should, before, own[:, 1:]),
+            _p_value(before == should, own[:, 0] == should),
             *damage,
         )
         for strength, own, damage in zip(strengths, after, harms.tolist(), strict=True)
@@ -149,9 +153,7 @@ def check_fix(
     return FixCheck(
         public_name(adapter.name),
         adapter.tokenizer.decode([reader.token]),
-        f"the vector at layer {fix.layer}"
-        if isinstance(fix, Vector)
-        else f"features in layers {sorted(push.mlp)}",
+        remedy.name,
         int(should.sum()),
         int((~should).sum()),
         right_before,
@@ -188,6 +190,11 @@ def _outcome(should: Tensor, before: Tensor, after: Tensor) -> Outcome:
     groups = before, ~before, before & ~should, before & should, ~before & should, ~before & ~should
     shares = [intervals.share(changed[group]) for group in groups]
     return Outcome(*shares, intervals.share((after == should[:, None]).float().mean(1)))  # type: ignore[call-arg]
+
+
+def _p_value(was_right: Tensor, is_right: Tensor) -> float:
+    n_mended, n_changed = int((is_right & ~was_right).sum()), int((is_right != was_right).sum())
+    return sum(math.comb(n_changed, n) for n in range(n_mended, n_changed + 1)) / 2**n_changed
 
 
 def _recommended(sweep: list[Strength], before: Share, max_kl: float) -> float | None:

@@ -13,7 +13,7 @@ from sae_lens_transcoders.data.documents import naming, unless_bad
 from sae_lens_transcoders.data.pairs import pair_template
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.data.turns import call_token, chosen_turn, rows_with, turns_of
-from sae_lens_transcoders.decisions.branches import BranchRunner, Tail
+from sae_lens_transcoders.decisions.branches import BranchRunner
 from sae_lens_transcoders.decisions.contrast import scores_of
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.models.prefix import common_length
@@ -82,15 +82,16 @@ class TurnReader:
             yield from found
 
 
-def tails(runner: BranchRunner, turns: Iterable[LoggedTurn]) -> Iterator[tuple[LoggedTurn, Tail]]:
-    """Each turn with its prompt run up to the last token."""
+def with_runners(
+    runner: BranchRunner, turns: Iterable[LoggedTurn]
+) -> Iterator[tuple[LoggedTurn, BranchRunner]]:
+    """Each turn, with a runner that has the tokens which it shares with the next."""
     for turn, following in pairwise(chain(turns, [None])):
         assert turn is not None
         n_shared = common_length([turn.prompt[:-1], following.prompt]) if following else 0
         if n_shared > runner.shared.n_reused(turn.prompt[:-1]):
             runner = runner.sharing(turn.prompt[:n_shared])
-        with runner.at(turn.prompt) as tail:
-            yield turn, tail
+        yield turn, runner
 
 
 def score_turns(
@@ -118,8 +119,9 @@ def score_turns(
         vector.require_own_model(replacement.adapter)
     reader, runner = TurnReader.of(replacement, token, system, tools), BranchRunner(replacement, [])
     turns = tqdm(reader.read(log, every_turn=True), "Scoring", unit="turn", disable=not progress)
-    for turn, tail in tails(runner, turns):
-        trace = tail.run()[0]
+    for turn, own in with_runners(runner, turns):
+        with own.at(turn.prompt) as tail:
+            trace = tail.run()[0]
         logits, along = trace.logits, None
         if vector is not None:
             along = float(trace.block_input[vector.layer, -1] @ vector.direction.float().cpu())

@@ -17,7 +17,7 @@ PASS_COST = 30
 MAX_WORDS, MAX_REQUEST_WORDS = 40, 20
 SPANS_SHARE, WORDS_SHARE = 0.25, 0.7
 """Of the budget, what may be spent by the end of each step. The rest is for the flip."""
-FLIP_SIZES = (2, 3, 4, 6, 8, 12, 16)
+FLIP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Remover:
     def spans(self, tokens: list[str], attribution: list[float]) -> list[Removal]:
         """In the prompt's order."""
         found = [
-            _removal(role if span.kind == "system" else span.name, span, places, attribution)
+            _removal(_name(span, role), _name(span, role), places, attribution)
             for span, role in spans_by_role(tokens)
             if words_of(tokens, span)
             and role != "answer's start"
@@ -66,7 +66,10 @@ class Remover:
         The request's go first, since they are the cheapest, and are what a user can change.
         """
         found = [
-            (_removal(text_at(tokens, word), span, word, attribution), role == "request")
+            (
+                _removal(text_at(tokens, word), _name(span, role), word, attribution),
+                role == "request",
+            )
             for span, role in spans_by_role(tokens)
             if role != "answer's start"
             for word in words_of(tokens, span)
@@ -78,21 +81,16 @@ class Remover:
         return sorted((w for w in measured if w.push is not None), key=lambda w: -self.support(w))
 
     def flip(self, words: list[Removal], spans: list[Removal]) -> list[Removal]:
-        """The fewest tokens' worth that was found to flip the decision, or nothing."""
+        """The fewest words found to flip the decision, or else the shortest span, or nothing."""
         helpful = [word for word in words if self.support(word) > 0]
-        flips = [[one] for one in (*words, *spans) if self._flips([one])]
-        if not any(flip[0] in words for flip in flips):
-            sizes = (n for n in dict.fromkeys([*FLIP_SIZES, len(helpful)]) if 1 < n <= len(helpful))
-            if found := next(filter(self._flips, (helpful[:n] for n in sorted(sizes))), None):
-                for word in reversed(found):  # some may have been of no help
-                    fewer = [other for other in found if other != word]
-                    found = fewer if fewer and self._flips(fewer) else found
-                flips.append(found)
-        return min(
-            flips,
-            key=lambda flip: (len(flip) if flip[0] in words else 99, len(positions_of(flip))),
-            default=[],
-        )
+        sizes = sorted({n for n in (*FLIP_SIZES, len(helpful)) if 0 < n <= len(helpful)})
+        if found := next(filter(self._flips, (helpful[:n] for n in sizes)), None):
+            for word in reversed(found):  # some may have been of no help
+                fewer = [other for other in found if other != word]
+                found = fewer if fewer and self._flips(fewer) else found
+            return found
+        flipping = [[span] for span in spans if span.push is not None and self._flips([span])]
+        return min(flipping, key=lambda one: len(one[0].positions), default=[])
 
     def support(self, one: Removal) -> float:
         """How much it does for the decision that the model made."""
@@ -109,8 +107,7 @@ class Remover:
         return found
 
     def _flips(self, removals: Sequence[Removal]) -> bool:
-        is_known = len(removals) == 1 and removals[0].push is None
-        margin = None if is_known else self._margin_without(positions_of(removals), 1)
+        margin = self._margin_without(positions_of(removals), 1)
         return margin is not None and (margin > 0) != (self._margin > 0)
 
     def _margin_without(self, positions: list[int], share: float) -> float | None:
@@ -133,5 +130,9 @@ def positions_of(removals: Iterable[Removal]) -> list[int]:
     return sorted(at for one in removals for at in one.positions)
 
 
-def _removal(text: str, span: Span, positions: list[int], attribution: list[float]) -> Removal:
-    return Removal(text, span.name, positions, sum(attribution[at] for at in positions))
+def _name(span: Span, role: str) -> str:
+    return role if span.kind == "system" else span.name
+
+
+def _removal(text: str, span: str, positions: list[int], attribution: list[float]) -> Removal:
+    return Removal(text, span, positions, sum(attribution[at] for at in positions))

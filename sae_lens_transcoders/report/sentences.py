@@ -122,8 +122,9 @@ def about_fix(result: FixCheck) -> list[str]:
         *found,
         f"The recommended strength is {best.strength:g}, at which that is {counted(fix.right)}. "
         f"Random vectors of the same size give {counted(best.control.right)}.",
-        "It "
-        f"{_joined([text.format(counted(share)) for text, share in changes.items() if share.total])}.",
+        f"It {_joined(effects)}.",
+        f"Chance alone would give as large a gain with a probability of {best.p_value:.2g}, before "
+        "allowing for the choice among strengths.",
         f"Applied to every token of ordinary text, it would add {best.added_loss:.3f} nats of "
         f"loss a token, with a KL of {best.kl:.3f}.",
     ]
@@ -146,7 +147,7 @@ def _place(word: Removal) -> str:
 
 
 def _article(name: str) -> str:
-    return name if name.startswith("turn") else "the " + {"system": "system text"}.get(name, name)
+    return name if name.startswith("turn") else "the " + {"system": "system turn"}.get(name, name)
 
 
 def _joined(parts: list[str]) -> str:

@@ -294,6 +294,28 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
     )
 
 
+def test_a_fix_that_scales_features_is_scale_features(llama):
+    transcoders = [release_transcoder(layer, k=0, seed=layer)[0] for layer in (1, 3)]
+    rows, features = [asking("a" * n + "b") for n in range(12)], {1: range(40), 3: range(60)}
+
+    def top_tokens(factor):
+        factors = {layer: dict.fromkeys(own, factor) for layer, own in features.items()}
+        with slt.hooked(llama, slt.scale_features(llama, transcoders, factors, "prompt_end")):
+            prompts = (torch.tensor([ids_of(row["messages"])]) for row in rows)
+            return torch.stack([llama(prompt).logits[0, -1].argmax() for prompt in prompts])
+
+    token = int(top_tokens(1)[0])
+    check = slt.check_fix(
+        llama, features, None, rows, token, transcoders, strengths=[-0.1, -3, 9], text=["some text"]
+    )
+    stopped = [
+        int(((top_tokens(1) == token) & (top_tokens(1 + s) != token)).sum()) for s in (-3, -0.1, 9)
+    ]
+    assert [one.fix.stopped.count for one in check.sweep] == stopped and any(stopped)
+    for one in (one for one in check.sweep if not one.fix.induced.count):
+        assert one.p_value == 0.5**one.fix.stopped.count
+
+
 def test_wilsons_interval_is_the_published_one():
     for hits, wanted in (([1] * 8 + [0] * 2, (0.490, 0.943)), ([0] * 10, (0, 0.278))):
         found = intervals.share(torch.tensor(hits))

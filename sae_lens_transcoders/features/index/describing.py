@@ -22,7 +22,7 @@ _TEXTS = pa.list_(pa.string())
 _LENS_TYPES = {"promotes": _TEXTS, "promotes_z": pa.list_(pa.float32()), "suppresses": _TEXTS}
 _ROWS_AT_ONCE = 4096
 _LATE = 0.8
-"""From this share of the depth on, a label always names a promoted token."""
+"""From this share of the depth on, a label may name any promoted token that the corpus has."""
 
 
 class Describer:
@@ -65,12 +65,14 @@ class Describer:
         is_taken = (tally.contexts.scores[rows] > -torch.inf).cpu()
         windows = tokens.windows(best["passage"].where(is_taken, -1), best["position"])
         is_late = layer >= _LATE * self._replacement.adapter.n_layers
+        seen = tokens.counts.nonzero()[:, 0].tolist() if is_late else ()
+        plausible = {self._vocabulary[token] for token in seen}
         promoted = lens["promotes"].to_pylist()
         return pa.table(
             {
                 "layer": array(torch.full_like(numbers, layer)),
                 "feature": array(numbers),
-                "label": labels(windows, promoted, is_late, self._vocabulary, tokens.counts),
+                "label": labels(windows, promoted, plausible, self._vocabulary, tokens.counts),
                 **columns,
                 **{name: lens[name].cast(kind) for name, kind in _LENS_TYPES.items()},
             }

@@ -4,14 +4,16 @@
 rare word "mayor" close by, and promotes "City". With no common token it lists the first few.
 
 Far from the output, most promoted tokens are noise. There, the arrow needs a context in which the
-promoted token really comes next.
+promoted token really comes next. Near the output, it is enough that the corpus has that token.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from sae_lens_transcoders.data.spans import is_control_token
 from sae_lens_transcoders.data.vocabulary import Vocabulary
 from sae_lens_transcoders.features.index.tally import TOKENS_BEFORE, WINDOW
 
@@ -28,7 +30,7 @@ class _Common(NamedTuple):
 def labels(
     windows: Tensor,
     promoted: list[list[str]],
-    is_late: bool,
+    plausible: Container[str],
     vocabulary: Vocabulary,
     counts: Tensor,
 ) -> list[str]:
@@ -52,7 +54,7 @@ def labels(
         _most_common(before, words, is_real),
         _most_common(windows * ~is_shown, words, rarity),
         (
-            _arrow(own, {texts[token] for token in following}, is_late)
+            _arrow(own, {texts[token] for token in following}, plausible)
             for own, following in zip(
                 promoted, windows[:, :, TOKENS_BEFORE + 1].tolist(), strict=True
             )
@@ -77,7 +79,10 @@ def _label(
 ) -> str:
     peaks = [token for token in peaks if token]
     enough = max(2, len(peaks) / 2)
-    if peak.n_contexts >= enough:
+    if peak.n_contexts >= enough and is_control_token(texts[peak.token]):
+        is_header = before.n_contexts >= enough and texts[before.token] == "assistant"
+        head = "answer's start" if is_header else texts[peak.token]
+    elif peak.n_contexts >= enough:
         head = shown(texts[before.token] * (before.n_contexts >= enough) + texts[peak.token])
     elif before.n_contexts >= enough:
         head = f"after {shown(texts[before.token])}"
@@ -88,8 +93,8 @@ def _label(
     return f"{head or SILENT}{near}{arrow}"
 
 
-def _arrow(promoted: list[str], following: set[str], is_late: bool) -> str:
-    token = next((one for one in promoted if one in following), promoted[0] * is_late)
+def _arrow(promoted: list[str], following: set[str], plausible: Container[str]) -> str:
+    token = next((one for seen in (following, plausible) for one in promoted if one in seen), "")
     return token and f" → {shown(token)}"
 
 
