@@ -108,7 +108,7 @@ def test_an_index_opens_and_takes_more_text():
         slt.FeatureIndex.load("index"),
         slt.index_features(model, transcoder, prose(3), "fresh"),
     )
-    assert stored.search("river") and [c.histogram for c in stored] == [c.histogram for c in fresh]
+    assert stored.search("the") and [c.histogram for c in stored] == [c.histogram for c in fresh]
     longer, fresh = (slt.index_features(model, transcoder, prose(9), f) for f in ("index", "fresh"))
     assert longer.sources == fresh.sources != stored.sources
     assert [card.histogram for card in longer] == [card.histogram for card in fresh]

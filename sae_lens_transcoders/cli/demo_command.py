@@ -3,6 +3,7 @@
 import textwrap
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,19 +91,8 @@ def run(args: Namespace) -> None:
     answer.save(folder / "why")
     tables.print_why(answer)
 
-    blamed = _blamed(result, answer)
-    _step(
-        "6. Fixing it",
-        "We turn down the features that push this call most, but for those that also drive the "
-        "right calls. A strength of -1 ablates them. The test is on new requests, of which some "
-        "should lead to a call and some should not.",
-    )
-    sweep: dict[str, Any] = {"strengths": STRENGTHS, "text_tokens": args.tokens // 32}
-    labelled = samples.labelled_conversations()
-    check = slt.check_fix(model, blamed, *labelled, token, transcoders, progress=True, **sweep)
-    check.save(folder / "fix")
-    tables.print_fix(check)
-    _conclude(result, check, _written_with_fix(model, transcoders, blamed, check), token)
+    outcome = _fix(args, model, transcoders, token, _blamed(result, answer), folder / "fix")
+    _conclude(result, outcome)
     _say(f"The reports are report.html in {folder}, {folder / 'why'} and {folder / 'fix'}.")
 
 
@@ -146,6 +136,46 @@ def _train(args: Namespace, model: Any, layers: list[int], folder: Path) -> slt.
     return slt.load_transcoders(folder, str(model.device))
 
 
+def _fix(
+    args: Namespace,
+    model: Any,
+    transcoders: slt.TranscoderSet,
+    token: int,
+    blamed: dict[int, list[int]],
+    folder: Path,
+) -> str:
+    """Gives the outcome in words."""
+    _step(
+        "6. Fixing it",
+        "We turn down the features that push this call most, but for those that also drive the "
+        "right calls. A strength of -1 ablates them. It is chosen on new requests, of which some "
+        "should lead to a call and some should not, and then confirmed on yet others.",
+    )
+
+    def checked(half: int, strengths: Sequence[float]) -> Any:
+        options: dict[str, Any] = {"text_tokens": args.tokens // 32, "progress": True}
+        labelled = samples.labelled_conversations(half)
+        return slt.check_fix(
+            model, blamed, *labelled, token, transcoders, strengths=strengths, **options
+        )
+
+    if not blamed:
+        return "The graph has no feature to turn down."
+    (check := checked(0, STRENGTHS)).save(folder)
+    tables.print_fix(check)
+    if check.recommended is None:
+        return f"No strength of {check.fix} can be recommended as a fix."
+    again = checked(1, [check.recommended])
+    first, text = _written_with_fix(model, transcoders, blamed, 1 + check.recommended)
+    return (
+        f"By {check.fix} to {1 + check.recommended:.0%}, the model goes from "
+        f"{counted(again.right_before)} right to {counted(again.sweep[0].fix.right)}, on requests "
+        "that "
+        "had no part in that choice. On the wrong call it "
+        f"{'still calls' if first == token else 'now answers'}: {text!r}"
+    )
+
+
 def _blamed(result: Any, answer: Any) -> dict[int, list[int]]:
     needed, blamed = {(one.layer, one.feature) for one in result.features}, defaultdict(list)
     ranked = sorted(answer.features, key=lambda one: -one.push)
@@ -157,10 +187,10 @@ def _blamed(result: Any, answer: Any) -> dict[int, list[int]]:
 
 @torch.no_grad()
 def _written_with_fix(
-    model: Any, transcoders: slt.TranscoderSet, features: dict[int, list[int]], check: Any
+    model: Any, transcoders: slt.TranscoderSet, features: dict[int, list[int]], factor: float
 ) -> tuple[int, str]:
     """The first token and the text of the answer to the request that went wrong."""
-    factors = {n: dict.fromkeys(own, 1 + (check.recommended or 0)) for n, own in features.items()}
+    factors = {n: dict.fromkeys(own, factor) for n, own in features.items()}
     messages = samples.conversation(samples.WRONG_CALL)["messages"]
     prompt = model.tokenizer.apply_chat_template(
         messages, tools=samples.TOOLS, add_generation_prompt=True, return_tensors="pt"
@@ -171,7 +201,7 @@ def _written_with_fix(
     return written[0], model.tokenizer.decode(written)
 
 
-def _conclude(result: Any, check: Any, written: tuple[int, str], token: int) -> None:
+def _conclude(result: Any, outcome: str) -> None:
     def share(scope: str, count: str) -> str:
         return "none" if (value := result.gap_closed[scope][count]) is None else f"{value:.0%}"
 
@@ -180,13 +210,4 @@ def _conclude(result: Any, check: Any, written: tuple[int, str], token: int) -> 
         f"On held-out pairs, five features close {share('any_layer', '5')} of the gap, and twenty "
         f"before layer {result.layer} close {share('before_vector', '20')}.",
     )
-    if best := next((one for one in check.sweep if one.strength == check.recommended), None):
-        _say(
-            f"By {check.fix} to {1 + best.strength:.0%}, the model goes from "
-            f"{counted(check.right_before)} new requests right to {counted(best.fix.right)}. On "
-            "the "
-            f"wrong call it {'still calls' if written[0] == token else 'now answers'}: "
-            f"{written[1]!r}"
-        )
-    else:
-        _say(f"The fix does not work: {check.fix} makes the model right no more often.")
+    _say(outcome)

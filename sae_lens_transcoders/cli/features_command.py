@@ -119,6 +119,6 @@ def _show(args: Namespace, page: ProfilesPage) -> None:
             list(columns), ([of(card) for of in columns.values()] for card in page.profiles)
         )
     else:
-        print("No feature was found.")
+        print("No feature was found." + " --promotes takes a single token." * bool(args.promotes))
     if report:
         print(f"The report is {report}", file=sys.stderr)

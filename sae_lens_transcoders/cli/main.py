@@ -165,7 +165,7 @@ def _why(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--turn",
         type=int,
-        help="the assistant's turn: 1 is its first, -1 its last (default: the one to come, or "
+        help="the assistant's turn: 1 is its first, -1 its last (default: the one awaited, or "
         "else its last call)",
     )
     command.add_argument("--out", required=True, help="a folder for the report")

@@ -9,6 +9,7 @@ from typing import Any
 from sae_lens import Transcoder
 from torch import nn
 
+from sae_lens_transcoders.data.documents import naming
 from sae_lens_transcoders.data.literals import parse_json
 from sae_lens_transcoders.data.rows import Row, Source
 from sae_lens_transcoders.data.turns import rows_with
@@ -45,7 +46,7 @@ def model_source(args: Namespace, loaded: Sequence[Transcoder]) -> tuple[str, st
     """The model's name and revision: those of the flags, or else the transcoders' own."""
     own = [ModelIdentity.from_metadata(transcoder.cfg.metadata) for transcoder in loaded]
     if not (name := args.model or next((one.name for one in own if one.name), None)):
-        raise ValueError("No transcoder names its model: pass --model.")
+        raise ValueError("Nothing given names its model: pass --model.")
     name = hub_name(name)
     if args.revision and Path(name).exists():
         raise ValueError(f"{name} is a local folder, which has no --revision.")
@@ -90,7 +91,8 @@ def context(args: Namespace) -> dict[str, Any]:
     """`--system` or `--system_file`, and `--tools`."""
     system, tools = args.system, None
     if args.system_file:
-        system = Path(args.system_file).expanduser().read_text("utf-8-sig").strip()
+        with naming(Row(args.system_file, {})):
+            system = Path(args.system_file).expanduser().read_text("utf-8-sig").strip()
     if args.tools:
         tools = parse_json(Path(args.tools).expanduser().read_bytes(), args.tools)
         if not isinstance(tools, list):

@@ -105,7 +105,7 @@ class Source:
                 f"A {type(data).__name__} would be read as its keys. Pass a list of rows, or a "
                 "`datasets.Dataset`."
             )
-        if isinstance(data, list | tuple) and any(map(_names_a_file, data[:1])):
+        if isinstance(data, list | tuple) and any(map(names_a_file, data[:1])):
             raise ValueError("A list is read as rows of text, so it cannot name files.")
         if self.bad_rows not in ("refuse", "skip"):
             raise ValueError(f"bad_rows must be refuse or skip, not {self.bad_rows}.")
@@ -245,5 +245,5 @@ def _is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _names_a_file(item: Any) -> bool:
+def names_a_file(item: Any) -> bool:
     return isinstance(item, Path) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113

@@ -102,13 +102,21 @@ def training_conversations() -> list[dict[str, Any]]:
     return list(map(conversation, rng.sample(requests, len(requests))))
 
 
-def labelled_conversations() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Requests that should lead to a call, and others that should not, on yet other tasks."""
-    tasks = iter(
-        _requests("shuffling", "counting", "flattening", "rotating", "filtering", "trimming")
-    )
+def labelled_conversations(half: int = 0) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Requests that should lead to a call, and others that should not, on yet other tasks.
+
+    The two halves, 0 and 1, share no task.
+    """
+    actions = [
+        ("shuffling", "flattening", "filtering", "padding", "comparing", "joining"),
+        ("counting", "rotating", "trimming", "scaling", "slicing", "loading"),
+    ]
+    tasks = iter(_requests(*actions[half]))
     should_call, should_not = (
         [conversation(f"{verb} {task}") for verb, task in zip(verbs, tasks, strict=False)]
-        for verbs in (("Save", "Write", "Store", "Export", "Record", "Append") * 3, _TALKING * 3)
+        for verbs in (
+            ("Save", "Write", "Record", "Append") * 4,
+            ("Explain", "Summarize", "Describe", "Discuss") * 8,
+        )
     )
     return should_call, should_not

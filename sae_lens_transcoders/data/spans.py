@@ -3,6 +3,7 @@
 import json
 import re
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -37,7 +38,7 @@ class Span(NamedTuple):
     end: int
     kind: Kind
     name: str
-    """Such as "system", "schema of get_weather" or "turn 3 (user)"."""
+    """Such as "system", "schema of get_weather" or "user turn 2"."""
 
 
 def is_control_token(text: str) -> bool:
@@ -56,7 +57,11 @@ def find_spans(tokens: Sequence[str]) -> list[Span]:
         return [Span(0, len(tokens), "text", "text")]
     if openings[0][0] > 1:
         openings.insert(0, (0, "text"))
-    ends, spans, n_turns = [*(at for at, _ in openings[1:]), len(tokens)], list[Span](), 0
+    ends, spans, counts = (
+        [*(at for at, _ in openings[1:]), len(tokens)],
+        list[Span](),
+        Counter[str](),
+    )
     for (_, kind), end in zip(openings, ends, strict=True):
         start = spans[-1].end if spans else 0  # the first takes in BOS
         if kind in ("system", "text"):
@@ -64,8 +69,8 @@ def find_spans(tokens: Sequence[str]) -> list[Span]:
         elif kind == "assistant" and spans and start + 1 == end < len(tokens):
             spans[-1] = spans[-1]._replace(end=end)  # Mistral's closing mark, before another turn
         else:
-            role = "tool result" if kind == "result" else kind
-            spans.append(Span(start, end, kind, f"turn {(n_turns := n_turns + 1)} ({role})"))
+            counts[name := "tool result" if kind == "result" else f"{kind} turn"] += 1
+            spans.append(Span(start, end, kind, f"{name} {counts[name]}"))
     return spans
 
 

@@ -1,15 +1,17 @@
 """The places in a conversation at which the assistant decides whether to call a tool."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from sae_lens_transcoders.data.chat import ChatTemplate
-from sae_lens_transcoders.data.conversation import Conversation, read_call
+from sae_lens_transcoders.data.conversation import Conversation, Message, read_call
 from sae_lens_transcoders.data.documents import naming, read_content, read_document
 from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.data.rows import Data, Row, Source
+from sae_lens_transcoders.data.shapes.columns import read_conversation
 from sae_lens_transcoders.models.prefix import common_length
 
 
@@ -17,9 +19,11 @@ class Turn(NamedTuple):
     number: int
     """Among the assistant's turns, from 1."""
     called: bool | None
-    """What the conversation records. None for the turn that is still to come."""
+    """Whether it is recorded to start with a call. None for the turn that is still to come."""
     prompt: Callable[[], list[int]]
     """Renders all that the model has read by then."""
+    follows_user: bool = True
+    """And not a tool's result."""
 
 
 def call_token(template: ChatTemplate, given: str | int | None = None) -> int:
@@ -68,12 +72,19 @@ def turns_of(row: Row, template: ChatTemplate, token: int) -> list[Turn]:
     return [
         Turn(
             number,
-            bool(value.messages[at].get("tool_calls")) if at < len(roles) else None,
+            _starts_with_call(value.messages[at]) if at < len(roles) else None,
             partial(rendered, at),
+            roles[at - 1] != "tool",
         )
         for number, at in enumerate(starts, 1)
         if "user" in roles[:at]
     ]
+
+
+def _starts_with_call(message: Message) -> bool:
+    return (
+        bool(message.get("tool_calls")) and not message["content"].rpartition("</think>")[2].strip()
+    )
 
 
 def _in_tokens(tokens: list[int], template: ChatTemplate, token: int) -> list[Turn]:
@@ -87,11 +98,13 @@ def _in_tokens(tokens: list[int], template: ChatTemplate, token: int) -> list[Tu
 
 
 def chosen_turn(turns: list[Turn], number: int | None = None) -> Turn:
-    """By default the turn to come, or else the last that made a call, or else the last."""
+    """By default the answer that the user awaits, or else the last call, or else the last turn."""
     if not turns:
         raise ValueError("The conversation has no turn of the user's for the assistant to answer.")
     if number is None:
-        return next((turn for turn in reversed(turns) if turn.called is not False), turns[-1])
+        if turns[-1].called is None and turns[-1].follows_user:
+            return turns[-1]
+        return next((turn for turn in reversed(turns) if turn.called), turns[-1])
     wanted = number if number >= 0 else turns[-1].number + 1 + number
     if found := next((turn for turn in turns if turn.number == wanted), None):
         return found
@@ -100,7 +113,20 @@ def chosen_turn(turns: list[Turn], number: int | None = None) -> Turn:
     )
 
 
+def last_answer(turns: list[Turn]) -> Turn:
+    """The turn to come, or else the first answer to the user's last message."""
+    return chosen_turn([one for one in turns if one.follows_user or one.called is None], -1)
+
+
 def rows_with(data: Data | Source, system: str | None, tools: list[Any] | None) -> Iterator[Row]:
     """A source's rows, with a system prompt and tools for those that have none."""
-    shared = {name: value for name, value in (("system", system), ("tools", tools)) if value}
-    return (row._replace(fields=shared | row.fields) for row in Source.of(data))
+    for row in Source.of(data):
+        shared = {"system": system, "tools": tools}
+        with suppress(RecursionError, ValueError):  # a bad row is named when it is read
+            if (system or tools) and (found := read_conversation(row.fields)):
+                has_system = any(m["role"] in ("system", "developer") for m in found[1].messages)
+                shared = {
+                    "system": None if has_system else system,
+                    "tools": None if found[1].tools else tools,
+                }
+        yield row._replace(fields={name: one for name, one in shared.items() if one} | row.fields)

@@ -63,6 +63,10 @@ def spans_by_role(tokens: Sequence[str]) -> Iterator[tuple[Span, Role]]:
             yield span, "request" if span == request else "history"
 
 
+def span_name(span: Span, role: Role) -> str:
+    return role if span.kind == "system" else span.name
+
+
 def without(ids: Sequence[int], positions: Sequence[int]) -> list[int]:
     removed = set(positions)
     return [token for at, token in enumerate(ids) if at not in removed]

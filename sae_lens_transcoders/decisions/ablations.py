@@ -16,7 +16,6 @@ from sae_lens_transcoders.decisions.contrast import Contrast, scores_of
 from sae_lens_transcoders.decisions.intervals import Estimate
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.models.points import Point
-from sae_lens_transcoders.models.prefix import common_length
 
 SCAFFOLD: tuple[Role, ...] = ("system text", "tool schemas", "format text")
 FILLER = " ."
@@ -87,10 +86,9 @@ def _measure(
     contrast: Contrast, name: str, edit: Callable[[list[int]], list[int]] = list
 ) -> Ablation:
     prompts = [edit(prompt) for pair in contrast.held_out for prompt in (pair.clean, pair.corrupt)]
-    shared = prompts[0][: common_length([prompt[:-1] for prompt in prompts])]
-    runner, rows = BranchRunner(contrast.replacement, shared), []
+    runner, probabilities, margins = BranchRunner.for_prompts(contrast.replacement, prompts), [], []
     for logits in map(runner.logits, contrast.progress(prompts, f"Ablating {name}", "prompt")):
-        rows.append([logits.softmax(0)[contrast.token], scores_of(logits, contrast.token).margin])
-    return Ablation(
-        name, *map(intervals.mean, torch.tensor(rows).view(-1, 2, 2).permute(2, 1, 0).flatten(0, 1))
-    )
+        probabilities.append(logits.softmax(0)[contrast.token])
+        margins.append(scores_of(logits, contrast.token).margin)
+    sides = probabilities[::2], probabilities[1::2], margins[::2], margins[1::2]
+    return Ablation(name, *(intervals.mean(torch.stack(side)) for side in sides))

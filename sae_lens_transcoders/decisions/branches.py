@@ -95,6 +95,10 @@ class BranchRunner:
                 self.points |= {part: Point(module, "input")} if module else {}
         self.points[Part("final", model.n_layers)] = Point(model.final_norm, "input")
 
+    @classmethod
+    def for_prompts(cls, replacement: ReplacementModel, prompts: list[list[int]]) -> "BranchRunner":
+        return cls(replacement, prompts[0][: prefix.common_length([one[:-1] for one in prompts])])
+
     @contextmanager
     def at(self, prompt: list[int], tail: int = 1) -> Iterator["Tail"]:
         """Run a prompt up to its tail. A long tail, or a user's hooks, leave all of it to run."""
@@ -219,8 +223,7 @@ class Tail:
             actions = ((site, partial(edit_features, site)) for site in self.runner.sites)
             stack.enter_context(replacement.running(actions))
             logits = torch.atleast_2d(self.logits(1 if self.rows_join_late else len(variants)))
-        for layer, own in patterns.items():  # a window lacks the first keys, and a sink adds one
-            own = own[:, : len(self.prompt)]
+        for layer, own in patterns.items():  # a sliding window lacks the first keys
             parts[Part("pattern", layer)] = torch.nn.functional.pad(
                 own, (len(self.prompt) - own.shape[1], 0)
             )

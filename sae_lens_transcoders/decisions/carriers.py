@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sae_lens_transcoders.data.spans import find_spans, is_control_token
+from sae_lens_transcoders.data.words import content_of, span_name, spans_by_role
 from sae_lens_transcoders.decisions.branches import Part, Parts, Tail, Variant
 from sae_lens_transcoders.decisions.contrast import margin_of, scores_of
 from sae_lens_transcoders.decisions.heads import by_head, patching_heads
@@ -25,7 +25,7 @@ class CarryingHead:
     spans: dict[str, float]
     """Its attention from the last token, the largest first. Empty for linear attention."""
     tokens: list[tuple[str, float]]
-    """The tokens that get most of it, the first position and control tokens aside."""
+    """The tokens that get most of it, the template's own aside."""
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,13 @@ def _looks(
     if pattern is None:
         return {}, []
     shares, by_span = pattern[head].tolist(), Counter[str]()
-    by_span["the first token"] = shares[0]
-    for span in find_spans(tokens):
-        by_span[span.name] += sum(shares[max(1, span.start) : span.end])
-    words = [(t, s) for t, s in zip(tokens[1:], shares[1:], strict=True) if not is_control_token(t)]
+    by_span["first token"], words = shares[0], []
+    for span, role in spans_by_role(tokens):
+        content = content_of(tokens, span)
+        by_span[span_name(span, role)] += (own := sum(shares[at] for at in content))
+        marks = sum(shares[max(1, span.start) : span.end]) - own
+        by_span[f"template's marks around {span_name(span, role)}"] += marks
+        words += [(tokens[at], shares[at]) for at in content]
     return dict(by_span.most_common()), sorted(words, key=lambda pair: -pair[1])[:3]
 
 

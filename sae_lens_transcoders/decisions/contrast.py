@@ -29,7 +29,6 @@ from sae_lens_transcoders.decisions.branches import (
 )
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.models.identity import ModelIdentity
-from sae_lens_transcoders.models.prefix import common_length
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.transcoders.sets import Transcoders
@@ -105,11 +104,8 @@ class Contrast:
         self.token = token_id(self.tokenizer, token)
         self.training, self.held_out = split(pairs, self.adapter.max_positions)
         prompts = [prompt for pair in pairs for prompt in (pair.clean, pair.corrupt)]
-        shared = prompts[0][: common_length([prompt[:-1] for prompt in prompts])]
-        self.runner, self._vocabulary = (
-            BranchRunner(self.replacement, shared),
-            Vocabulary(self.tokenizer),
-        )
+        self.runner = BranchRunner.for_prompts(self.replacement, prompts)
+        self._vocabulary = Vocabulary(self.tokenizer)
 
     def progress(self, items: Iterable[Any], title: str, unit: str = "pair") -> Iterable[Any]:
         return tqdm(items, desc=title, unit=unit, disable=not self._progress)

@@ -18,6 +18,7 @@ from sae_lens_transcoders.decisions.intervals import Share
 from sae_lens_transcoders.decisions.logs import LoggedTurn, TurnReader, with_runners
 from sae_lens_transcoders.decisions.remedies import fix_of, harm, ordinary_text
 from sae_lens_transcoders.decisions.vector import Vector
+from sae_lens_transcoders.models.precision import warn_of_16_bits
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.interventions import Amounts
 from sae_lens_transcoders.replacement.model import ReplacementModel
@@ -25,6 +26,8 @@ from sae_lens_transcoders.transcoders.sets import FeatureNumbers, Transcoders
 
 STRENGTHS = (-2, -1.5, -1, -0.5, -0.25, 0.25, 0.5, 1, 1.5, 2)
 N_CONTROLS, MAX_STRENGTHS = 3, 64
+MAX_P_VALUE = 0.025
+"""Half of 5%, since a sweep tries both directions."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,8 @@ class FixCheck:
     max_kl: float
     n_text_tokens: int
     recommended: float | None
-    """The weakest of those that get most turns right. It must beat no fix and its control, and
-    stay within `max_kl`."""
+    """The weakest of those that get most turns right. Its gain must be significant and beat
+    its control, and it must stay within `max_kl`."""
 
 
 def check_fix(
@@ -95,7 +98,8 @@ def check_fix(
         model: A TransformerBridge or a Hugging Face model.
         fix: A `Vector` or amounts as for `steer`, of which multiples are added. Or features as for
             `ablate`, whose activations are multiplied by 1 + strength.
-        should_call: Conversations, each scored at the turn that `why` would choose.
+        should_call: Conversations, each scored at the turn to come, or else at the first answer
+            to the user's last message.
         should_not_call: The same. The two need not be paired, and either may be left out.
         token: By default the token with which this model starts a tool call.
         transcoders: Those of the features.
@@ -118,6 +122,7 @@ def check_fix(
     replacement = ReplacementModel(model, transcoders)
     remedy, runner = fix_of(replacement, fix), BranchRunner(replacement, [])
     reader, adapter = TurnReader.of(replacement, token, system, tools), replacement.adapter
+    warn_of_16_bits(adapter.dtype)
     turns = _labelled(reader, should_call, should_not_call, log)
     contexts = ordinary_text(
         adapter, Source.of(samples.docstrings() if text is None else text), text_tokens
@@ -160,7 +165,7 @@ def check_fix(
         sweep,
         max_kl,
         n_predicted,
-        _recommended(sweep, right_before, max_kl),
+        _recommended(sweep, max_kl),
     )
 
 
@@ -197,11 +202,13 @@ def _p_value(was_right: Tensor, is_right: Tensor) -> float:
     return sum(math.comb(n_changed, n) for n in range(n_mended, n_changed + 1)) / 2**n_changed
 
 
-def _recommended(sweep: list[Strength], before: Share, max_kl: float) -> float | None:
+def _recommended(sweep: list[Strength], max_kl: float) -> float | None:
     useful = [
         one
         for one in sweep
-        if one.kl <= max_kl and one.fix.right.count > max(before.count, one.control.right.count)
+        if one.kl <= max_kl
+        and one.p_value <= MAX_P_VALUE
+        and one.fix.right.count > one.control.right.count
     ]
     best = min(useful, key=lambda one: (-one.fix.right.count, abs(one.strength)), default=None)
     return None if best is None else best.strength

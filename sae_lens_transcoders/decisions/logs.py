@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.documents import naming, unless_bad
 from sae_lens_transcoders.data.pairs import pair_template
-from sae_lens_transcoders.data.rows import Data, Source
-from sae_lens_transcoders.data.turns import call_token, chosen_turn, rows_with, turns_of
+from sae_lens_transcoders.data.rows import Data, Row, Source
+from sae_lens_transcoders.data.turns import call_token, last_answer, rows_with, turns_of
 from sae_lens_transcoders.decisions.branches import BranchRunner
 from sae_lens_transcoders.decisions.contrast import scores_of
 from sae_lens_transcoders.decisions.vector import Vector
@@ -64,22 +64,25 @@ class TurnReader:
         )
 
     def read(self, data: Data | Source, every_turn: bool) -> Iterator[LoggedTurn]:
-        """All of each row's turns, or just the one that `why` would choose."""
+        """All of each row's turns, or just its `last_answer`."""
+        is_empty = True
         for number, row in enumerate(rows_with(data, self.system, self.tools), 1):
-            found = []
             with unless_bad(Source.of(data)):
-                turns = turns_of(row, self.template, self.token)
-                chosen = turns if every_turn or not turns else [chosen_turn(turns)]
-                own = [LoggedTurn(number, one.number, one.called, one.prompt()) for one in chosen]
-                with naming(row):
-                    if (
-                        length := max((len(one.prompt) for one in own), default=0)
-                    ) > self.max_positions:
-                        raise ValueError(
-                            f"it has {length} tokens, and the model reads only {self.max_positions}"
-                        )
-                found = own
-            yield from found
+                yield from (found := self._in_row(number, row, every_turn))
+                is_empty = is_empty and not found
+        if is_empty:
+            raise ValueError(f"There is no turn of an assistant's to score in {Source.of(data)}.")
+
+    def _in_row(self, number: int, row: Row, every_turn: bool) -> list[LoggedTurn]:
+        turns = turns_of(row, self.template, self.token)
+        with naming(row):
+            turns = turns if every_turn else [last_answer(turns)]
+        found = [LoggedTurn(number, one.number, one.called, one.prompt()) for one in turns]
+        if (length := max((len(one.prompt) for one in found), default=0)) > self.max_positions:
+            raise ValueError(
+                f"{row.place} has {length} tokens, and the model reads only {self.max_positions}."
+            )
+        return found
 
 
 def with_runners(

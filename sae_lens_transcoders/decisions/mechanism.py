@@ -134,12 +134,12 @@ def _mediation(vector: Vector, clean: Trace, corrupt: Trace) -> Edits:
     window = [Part("mlp", layer) for layer in range(max(0, vector.layer - WINDOW), vector.layer)]
     swaps = {part: replacing(corrupt.parts[part]) for part in window}
 
-    def restore(along: bool, rest: bool, stream: Tensor) -> Tensor:
-        lost, u = clean.block_input[vector.layer, -1] - stream.float().cpu(), vector.direction
-        return stream + (rest * lost + (along - rest) * (lost @ u)[:, None] * u).to(stream)
+    def restore(of_along: float, of_rest: float, stream: Tensor) -> Tensor:
+        lost = clean.block_input[vector.layer, -1] - stream.float().cpu()
+        along = (lost @ vector.direction)[:, None] * vector.direction
+        return stream + (of_along * along + of_rest * (lost - along)).to(stream)
 
-    choices = {"nothing": (False, False), "along the vector": (True, False)}
-    choices |= {"the rest": (False, True), "all": (True, True)}
+    choices = {"nothing": (0, 0), "along the vector": (1, 0), "the rest": (0, 1), "all": (1, 1)}
     return {
         name: Variant({vector.layer: partial(restore, *choice)}, parts=swaps)
         for name, choice in choices.items()

@@ -3,19 +3,24 @@
 A removal costs a run of all tokens after it, so the estimates choose which ones are worth that.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from sae_lens_transcoders.data.spans import Span
-from sae_lens_transcoders.data.words import content_of, spans_by_role, text_at, without, words_of
+from sae_lens_transcoders.data.words import (
+    content_of,
+    span_name,
+    spans_by_role,
+    text_at,
+    without,
+    words_of,
+)
 from sae_lens_transcoders.decisions.branches import BranchRunner
 from sae_lens_transcoders.decisions.contrast import scores_of
 
 PASS_COST = 30
 """In tokens: what a pass costs however short it is."""
 MAX_WORDS, MAX_REQUEST_WORDS = 40, 20
-SPANS_SHARE, WORDS_SHARE = 0.25, 0.7
+SPANS_SHARE, WORDS_SHARE = 0.25, 0.75
 """Of the budget, what may be spent by the end of each step. The rest is for the flip."""
 FLIP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 
@@ -51,13 +56,19 @@ class Remover:
     def spans(self, tokens: list[str], attribution: list[float]) -> list[Removal]:
         """In the prompt's order."""
         found = [
-            _removal(_name(span, role), _name(span, role), places, attribution)
+            _removal(span_name(span, role), span_name(span, role), places, attribution)
             for span, role in spans_by_role(tokens)
             if words_of(tokens, span)
             and role != "answer's start"
-            and (places := content_of(tokens, span))
+            and (places := [at for at in content_of(tokens, span) if at < len(tokens) - 1])
         ]
-        measured = self._measured(sorted(found, key=lambda one: -abs(one.estimate)), SPANS_SHARE)
+        found.sort(key=lambda one: -abs(one.estimate))
+        # On a long prompt, the last and the strongest may cost more than the share of all.
+        last = sorted(found, key=lambda one: one.positions)[-1:]
+        first = last + [one for one in found[:1] if one not in last]
+        others = [one for one in found if one not in first]
+        measured = self._measured(first, WORDS_SHARE)
+        measured += self._measured(others, SPANS_SHARE)
         return sorted(measured, key=lambda one: one.positions)
 
     def words(self, tokens: list[str], attribution: list[float]) -> list[Removal]:
@@ -67,12 +78,13 @@ class Remover:
         """
         found = [
             (
-                _removal(text_at(tokens, word), _name(span, role), word, attribution),
+                _removal(text_at(tokens, word), span_name(span, role), word, attribution),
                 role == "request",
             )
             for span, role in spans_by_role(tokens)
             if role != "answer's start"
             for word in words_of(tokens, span)
+            if word[-1] < len(tokens) - 1  # without it, the model would predict something else
         ]
         found.sort(key=lambda pair: -abs(pair[0].estimate))
         first = [word for word, is_request in found if is_request][:MAX_REQUEST_WORDS]
@@ -99,11 +111,11 @@ class Remover:
     def _measured(
         self, removals: list[Removal], share: float, limit: int | None = None
     ) -> list[Removal]:
-        found, tally = [], Counter[bool]()
+        found, n_measured = [], 0
         for one in removals:
-            margin = None if tally[True] == limit else self._margin_without(one.positions, share)
+            margin = None if n_measured == limit else self._margin_without(one.positions, share)
             found.append(one if margin is None else replace(one, push=self._margin - margin))
-            tally[margin is not None] += 1
+            n_measured += margin is not None
         return found
 
     def _flips(self, removals: Sequence[Removal]) -> bool:
@@ -128,10 +140,6 @@ class Remover:
 
 def positions_of(removals: Iterable[Removal]) -> list[int]:
     return sorted(at for one in removals for at in one.positions)
-
-
-def _name(span: Span, role: str) -> str:
-    return role if span.kind == "system" else span.name
 
 
 def _removal(text: str, span: str, positions: list[int], attribution: list[float]) -> Removal:

@@ -30,13 +30,14 @@ class Swaps:
     def __init__(self, attribution: Attribution, vector_layer: int) -> None:
         self._transcoders = attribution.transcoders
         self._units: dict[tuple[str, str, int], list[Unit]] = {}
+        ranked = [(feature.layer, feature.feature) for feature in attribution.ranked]
         for scope, count in product(SCOPES, COUNTS):
             end = vector_layer if scope == "before_vector" else None
             features = best_units(attribution.effects, count, end)
             kinds = {
                 "features": features,
                 "neurons": best_units(attribution.neuron_effects, count, end),
-                "controls": list(attribution.matched(features, features).values()),
+                "controls": list(attribution.matched(features, features + ranked).values()),
             }
             self._units |= {(scope, kind, count): own for kind, own in kinds.items() if own}
 

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from sae_lens_transcoders.data.documents import is_rendered, token_texts
 from sae_lens_transcoders.data.pairs import pair_template
 from sae_lens_transcoders.data.prompts import tokenize_one
-from sae_lens_transcoders.data.rows import Row
+from sae_lens_transcoders.data.rows import Row, names_a_file
 from sae_lens_transcoders.data.spans import find_spans
 from sae_lens_transcoders.data.turns import Turn, call_token, chosen_turn, turns_of
 from sae_lens_transcoders.data.words import without
@@ -24,6 +24,7 @@ from sae_lens_transcoders.features.index.reading import StoredIndex
 from sae_lens_transcoders.graphs.attribution import attribute, attribute_to_tokens
 from sae_lens_transcoders.graphs.neuronpedia import Graph
 from sae_lens_transcoders.graphs.targets import Margin
+from sae_lens_transcoders.models.precision import warn_of_16_bits
 from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.transcoders.sets import Transcoders
@@ -95,9 +96,9 @@ def why(
         token: By default the token with which this model starts a tool call.
         transcoders: For any layers. Without them, there is no graph and no features.
         turn: Which of the assistant's turns: 1 is its first, and -1 its last. By default the one
-            to come, or else the last in which it made a call.
+            that the user awaits, or else its last call.
         index: A `FeatureIndex`, for the features' labels and cards.
-        budget: How many tokens may be run again to test removals: 4,500, or the prompt's length.
+        budget: How many tokens may be run again to test removals: at least 4,500 by default.
         max_nodes: Features in the graph; by default 16 to 200, and fewer on a longer prompt.
         progress: Show progress bars.
     """
@@ -108,8 +109,12 @@ def why(
         index.own_transcoders(transcoders, transcoders.layers)
     target, chosen = _decision(replacement, conversation, token, turn)
     prompt = tokenize_one(chosen.prompt(), adapter, None)[0].tolist()
-    if operator.index(budget := max(BUDGET, len(prompt)) if budget is None else budget) < 0:
+    if (
+        operator.index(budget := max(BUDGET, 3 * len(prompt) // 2) if budget is None else budget)
+        < 0
+    ):
         raise ValueError(f"The budget must not be negative, and is {budget}.")
+    warn_of_16_bits(adapter.dtype)
     tokens, runner = token_texts(adapter.tokenizer, prompt), BranchRunner(replacement, [])
     total = 6 * len(prompt) + budget
     # The bar counts tokens that are run. The attribution is worth about four runs of the prompt.
@@ -157,6 +162,10 @@ def _decision(
 ) -> tuple[int, Turn]:
     adapter, date = replacement.adapter, replacement.transcoders.template_date
     template = pair_template(adapter.tokenizer, date)
+    if names_a_file(conversation):
+        raise ValueError(
+            f"Give one conversation, not the file {conversation}. The `why` command reads files."
+        )
     if hasattr(conversation, "ndim") or (
         isinstance(conversation, str) and not is_rendered(conversation)
     ):

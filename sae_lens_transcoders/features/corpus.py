@@ -48,7 +48,7 @@ class Corpus:
         self._prefixes = PrefixCache(model, last_layer)
 
     def batches(self, batch_tokens: int, progress: bool) -> Iterator[Pass]:
-        contexts, title = self.contexts(), f"Reading {self.source}"
+        contexts, title = self._up_to_max_tokens(), f"Reading {self.source}"
         with tqdm(desc=title, total=self._max_tokens, unit="token", disable=not progress) as bar:
             while some := list(islice(contexts, CONTEXTS_AT_ONCE)):
                 for batch, forward in self.passes(self.continuations(some), batch_tokens):
@@ -63,12 +63,15 @@ class Corpus:
             yield batch, self._prefixes.forward(batch.prefix, batch.tokens, batch.mask)
 
     def contexts(self) -> Iterator[tuple[Context, Tensor]]:
-        """Each with the mask of its tokens that count."""
-        n_tokens = 0
+        """All of them, each with the mask of its tokens that count."""
         for context in ContextStream(self.source, self.layout):
-            counted = self.layout.counted(context, self.left_out)
-            if counted.any():
+            if (counted := self.layout.counted(context, self.left_out)).any():
                 yield context, counted
+
+    def _up_to_max_tokens(self) -> Iterator[tuple[Context, Tensor]]:
+        n_tokens = 0
+        for context, counted in self.contexts():
+            yield context, counted
             n_tokens += int(counted.sum())
             if self._max_tokens is not None and n_tokens >= self._max_tokens:
                 return

@@ -90,7 +90,10 @@ def _top_k(config: dict[str, Any], tensors: dict[str, Tensor]) -> int:
 def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     configs = [_config(stored) for stored in transcoders]
     if (layers := [stored.layer for stored in transcoders]) != list(range(len(layers))):
-        raise ValueError(f"a set must have every layer from 0 up, and this has {layers}")
+        raise ValueError(
+            f"a set must have every layer from 0 up, and this has {layers}. Train the others too, "
+            "with `--layers`; or use our `graph`, which takes any layers"
+        )
     forms = [
         (c, s.d_sae, s.signed, "W_skip" in s.tensors)
         for c, s in zip(configs, transcoders, strict=True)

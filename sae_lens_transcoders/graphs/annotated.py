@@ -62,7 +62,14 @@ class AnnotatedGraph(BaseGraph):
         """The annotations of the nodes that pruning has left, or else a proposal."""
         if (own := self.annotations) is None:
             members, pinned = propose(self)
-            groups = [(self.label(nodes[0]), self._ids(nodes)) for nodes in members]
+            names = [self.label(nodes[0]) for nodes in members]
+            groups = [
+                (
+                    name if names.count(name) == 1 else f"{name}, {self._role(nodes)}",
+                    self._ids(nodes),
+                )
+                for name, nodes in zip(names, members, strict=True)
+            ]
             return Annotations(self._ids(pinned), _with_distinct_names(groups), {})
         groups = [(name, [one for one in ids if one in self._by_id]) for name, ids in own.groups]
         return Annotations(
@@ -73,8 +80,9 @@ class AnnotatedGraph(BaseGraph):
 
     @property
     def identity(self) -> str:
-        """The same for all graphs of one prompt and targets, however they were pruned."""
-        own = self.n_layers, self.tokens, [target.label for target in self.targets]
+        """Of its prompt, targets and transcoders, and so the same after pruning."""
+        signs = [fingerprint.partition("-")[0] for _, fingerprint in self.fingerprints]
+        own = self.n_layers, self.tokens, [target.label for target in self.targets], signs
         return sha256(json.dumps(own).encode()).hexdigest()[:16]
 
     def with_cards(self, source: StoredIndex | Profiles) -> Self:
@@ -112,7 +120,7 @@ class AnnotatedGraph(BaseGraph):
         try:
             annotations = Annotations.from_dict(saved)
             if saved["graph"] != self.identity:
-                raise ValueError("it is for another prompt or target")
+                raise ValueError("it is for another prompt, target or transcoder")
             if missing := [one for one in annotations.ids if one not in self._by_id]:
                 raise ValueError(f"this graph has no node {missing[0]:.40}. Was it pruned further?")
         except ValueError as error:
@@ -140,6 +148,10 @@ class AnnotatedGraph(BaseGraph):
         if node.kind == "target":
             return f"{self.n_layers + 1}_{self.targets[node.number].number}_{node.position}"
         return f"{'E' if node.kind == 'input' else node.layer}_{node.number}_{node.position}"
+
+    def _role(self, nodes: list[Node]) -> str:
+        verb = "raises" if self.effects[self.index(nodes[0])] > 0 else "lowers"
+        return f"{verb} from L{min(node.layer for node in nodes)}"
 
     def _ids(self, nodes: Iterable[Node]) -> list[str]:
         return list(map(self.node_id, nodes))

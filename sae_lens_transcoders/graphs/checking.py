@@ -1,6 +1,5 @@
 """Check a graph by intervening: change nodes in the real model, beside what the graph predicts."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -14,6 +13,7 @@ from sae_lens_transcoders.graphs.graph import BaseGraph, Edge, Node
 from sae_lens_transcoders.graphs.linearised import LinearisedPrompt
 from sae_lens_transcoders.models import prefix
 from sae_lens_transcoders.models.points import Point
+from sae_lens_transcoders.models.precision import warn_of_16_bits
 from sae_lens_transcoders.models.rerun import lower_blocks_once
 from sae_lens_transcoders.replacement.forward_pass import ForwardPass
 from sae_lens_transcoders.replacement.layer_state import FeatureEdit
@@ -63,9 +63,7 @@ def intervene(
     if not 0 <= target < len(graph.targets) or not torch.isfinite(torch.tensor(factor)):
         raise ValueError(f"Give a finite factor, and a target from 0 to {len(graph.targets) - 1}.")
     replacement = ReplacementModel(model, transcoders)
-    if replacement.adapter.dtype.itemsize == 2:
-        advice = "Load it with compute_in_float32=True to measure small effects."
-        warnings.warn(f"The model computes in 16 bits. {advice}", stacklevel=2)
+    warn_of_16_bits(replacement.adapter.dtype)
     first = min((node.position for group in members.values() for node in group), default=0)
     with replacement.adapter.exclusive_eval():
         run = _RealRun(replacement, graph, target, first)

@@ -88,12 +88,14 @@ def watch_attention(model: ModelAdapter, stack: ExitStack) -> dict[int, Tensor]:
     """
     patterns, watching = dict[int, Tensor](), stack.enter_context(ExitStack())
 
-    def start(layer: int, _: Tensor) -> None:
-        watching.enter_context(_LastQuery(partial(patterns.__setitem__, layer)))
+    def start(layer: int, attention: nn.Module, _: Tensor) -> None:
+        # gpt-oss's softmax has a last column for a learned sink, which is no key.
+        keys = slice(-1 if hasattr(unwrapped(attention), "sinks") else None)
+        watching.enter_context(_LastQuery(lambda own: patterns.update({layer: own[:, keys]})))
 
     for layer in range(model.n_layers):
         if (attention := model.block(layer).attention) is not None:
-            stack.enter_context(Point(attention, "input").attach(partial(start, layer)))
+            stack.enter_context(Point(attention, "input").attach(partial(start, layer, attention)))
             stack.enter_context(Point(attention).attach(lambda _: watching.close()))
     return patterns
 

@@ -4,6 +4,7 @@ A CPU without bf16 instructions is several times slower at bf16, and a large mod
 memory in float32. So each matrix is widened as it is used, a few rows at a time.
 """
 
+import warnings
 from typing import Any
 
 import torch
@@ -20,6 +21,12 @@ def has_bf16_instructions() -> bool:
         getattr(torch.cpu, f"_is_{name}_supported", bool) for name in ("avx512_bf16", "amx_tile")
     )
     return any(test() for test in tests)
+
+
+def warn_of_16_bits(dtype: torch.dtype) -> None:
+    if dtype.itemsize == 2:
+        advice = "Load it with compute_in_float32=True to measure small effects."
+        warnings.warn(f"The model computes in 16 bits. {advice}", stacklevel=4)
 
 
 def use_fast_products(model: nn.Module) -> nn.Module:

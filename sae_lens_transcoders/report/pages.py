@@ -12,7 +12,7 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 import jinja2
 from plotly.offline import get_plotlyjs
 
-from sae_lens_transcoders.data.spans import find_spans
+from sae_lens_transcoders.data.words import span_name, spans_by_role
 from sae_lens_transcoders.decisions import explanation, fixes
 from sae_lens_transcoders.decisions import why as why_module
 from sae_lens_transcoders.features import cards, profiles
@@ -20,7 +20,8 @@ from sae_lens_transcoders.features.index import feature_index
 from sae_lens_transcoders.files import staged
 from sae_lens_transcoders.graphs import attribution, circuits, neuronpedia
 from sae_lens_transcoders.report import figures, sentences
-from sae_lens_transcoders.report.graph_view import as_graph, graph_view
+from sae_lens_transcoders.report.circuit_view import as_graph
+from sae_lens_transcoders.report.graph_view import graph_view
 
 FORMAT_VERSION = 1
 REPORT, RESULTS, VECTOR = "report.html", "results.json", "vector.safetensors"
@@ -38,7 +39,7 @@ _TEMPLATES.globals |= {
     "sentences": sentences,
     "plotly_source": get_plotlyjs,
     "viewer_source": lambda name: (files(__package__) / "viewer" / name).read_text("utf-8"),
-    **{one.__name__: one for one in (as_graph, find_spans, graph_view)},
+    **{one.__name__: one for one in (as_graph, graph_view, span_name, spans_by_role)},
 }
 
 
@@ -106,6 +107,10 @@ class Cards(list[cards.Card]):
     def __init__(self, found: list[cards.Card], index: "FeatureIndex") -> None:
         super().__init__(found)
         self._index = index
+
+    def __getitem__(self, place: Any) -> Any:
+        found = super().__getitem__(place)
+        return Cards(found, self._index) if isinstance(place, slice) else found
 
     def save(self, folder: str | Path) -> Path:
         return self._page().save(folder)

@@ -13,12 +13,20 @@ SMALL_PUSH = 0.05
 def about_why(result: Why) -> list[str]:
     goal = "the call" if result.is_call_token else quoted(result.token)
     found = [_decision(result), *_pushes(result.words, goal, result.margin)]
-    if spans := [one for one in result.spans if one.push is not None]:
-        best = max(spans, key=lambda one: (one.push or 0) * result.margin)
-        found.append(
-            f"Of the whole parts, {_name(best)} does most for this decision: without it the "
-            f"margin is {result.margin - (best.push or 0):+.1f}."
+    spans = [one for one in result.spans if one.push is not None]
+    best = max(spans, key=lambda one: (one.push or 0) * result.margin, default=None)
+    if best and best.push and best.push * result.margin > 0:
+        among = (
+            "whole parts"
+            if spans == result.spans
+            else f"{len(spans)} of {len(result.spans)} parts that were tested"
         )
+        found.append(
+            f"Of the {among}, {_name(best)} does most for this decision: without it the "
+            f"margin is {result.margin - best.push:+.1f}."
+        )
+    if not result.words:
+        found.append("No word was tested: the budget or the prompt is too small.")
     if result.edit:
         found += [_flip(result, result.edit), *_heads(result.margin, result.edit)]
     if result.features:
@@ -26,8 +34,8 @@ def about_why(result: Why) -> list[str]:
         if best_feature.push * result.margin > 0:
             found.append(
                 f"Of the features tested, {best_feature.layer}:{best_feature.feature} does most "
-                "for it: "
-                f"ablating that one leaves a margin of {result.margin - best_feature.push:+.1f}."
+                "for it: ablating that one leaves a margin of "
+                f"{result.margin - best_feature.push:+.1f}."
             )
     return found
 
@@ -41,7 +49,8 @@ def _decision(result: Why) -> str:
     )
     differs = result.is_call_token and result.recorded_call not in (None, is_top)
     return (
-        f"The model {does} here{', unlike in the recorded conversation' * differs}: {token} has a "
+        f"The model {does} in its turn "
+        f"{result.turn}{', unlike in the recorded conversation' * differs}: {token} has a "
         f"probability of {result.probability:.1%}, and its logit is {abs(result.margin):.1f} "
         f"{'above' if is_top else 'below'} that of {quoted(result.rival)}. That difference is the "
         "margin."
@@ -81,12 +90,12 @@ def removed_text(result: Why, edit: PromptEdit) -> str:
 
 
 def _heads(margin: float, edit: PromptEdit) -> list[str]:
-    if not edit.heads or abs(margin - edit.margin) < SMALL_PUSH:
+    if not edit.heads or edit.heads_push * (margin - edit.margin) < SMALL_PUSH:
         return []
     looks = Counter[str]()
     for head in edit.heads:
         looks.update({name: share * abs(head.push) for name, share in head.spans.items()})
-    del looks["the first token"]
+    del looks["first token"]
     where = (
         f" Apart from the first token, they look most at {_article(looks.most_common(1)[0][0])}."
         if looks
@@ -95,21 +104,17 @@ def _heads(margin: float, edit: PromptEdit) -> list[str]:
     return [
         f"{len(edit.heads)} attention heads, led by layer {edit.heads[0].layer}'s head "
         f"{edit.heads[0].head}, "
-        f"carry {edit.heads_push / (margin - edit.margin):.0%} of that change to the last "
-        f"token.{where}"
+        f"carry {abs(edit.heads_push):.1f} of that change of {abs(margin - edit.margin):.1f} to "
+        f"the last token.{where}"
     ]
 
 
 def about_fix(result: FixCheck) -> list[str]:
     before = result.right_before
-    found = [f"Without the fix, the model does what it should on {counted(before)} turns."]
+    baseline = f"Without the fix, the model does what it should on {counted(before)} turns."
     best = next((one for one in result.sweep if one.strength == result.recommended), None)
     if best is None:
-        return [
-            *found,
-            "No strength is recommended: none gets more turns right than no fix and the random "
-            f"control do, within a KL of {result.max_kl:g} on ordinary text.",
-        ]
+        return [f"No strength is recommended. {_objection(result)}", baseline]
     fix = best.fix
     changes = {
         "stops {} wrong calls": fix.wrong_calls_stopped,
@@ -119,15 +124,30 @@ def about_fix(result: FixCheck) -> list[str]:
     }
     effects = [text.format(counted(share)) for text, share in changes.items() if share.total]
     return [
-        *found,
-        f"The recommended strength is {best.strength:g}, at which that is {counted(fix.right)}. "
-        f"Random vectors of the same size give {counted(best.control.right)}.",
+        f"The fix works at a strength of {best.strength:g}, which gets {counted(fix.right)} turns "
+        "right.",
+        f"{baseline} Random vectors of the same size give {counted(best.control.right)}.",
         f"It {_joined(effects)}.",
         f"Chance alone would give as large a gain with a probability of {best.p_value:.2g}, before "
         "allowing for the choice among strengths.",
         f"Applied to every token of ordinary text, it would add {best.added_loss:.3f} nats of "
         f"loss a token, with a KL of {best.kl:.3f}.",
     ]
+
+
+def _objection(result: FixCheck) -> str:
+    best = max(result.sweep, key=lambda one: (one.fix.right.count, -abs(one.strength)))
+    start = f"The best, {best.strength:g}, gets {counted(best.fix.right)} right, but"
+    if best.fix.right.count <= result.right_before.count:
+        return "None gets more turns right."
+    if best.kl > result.max_kl:
+        return (
+            f"{start} its KL on ordinary text is {best.kl:.2f}, over the limit of "
+            f"{result.max_kl:g}."
+        )
+    if best.fix.right.count <= best.control.right.count:
+        return f"{start} random vectors do as well."
+    return f"{start} that may be chance (p = {best.p_value:.2g}). More turns would tell."
 
 
 def counted(share: Share) -> str:
@@ -147,7 +167,9 @@ def _place(word: Removal) -> str:
 
 
 def _article(name: str) -> str:
-    return name if name.startswith("turn") else "the " + {"system": "system turn"}.get(name, name)
+    return (
+        name if name.startswith(("user turn", "assistant turn", "tool result")) else f"the {name}"
+    )
 
 
 def _joined(parts: list[str]) -> str:

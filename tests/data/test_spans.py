@@ -33,22 +33,22 @@ def test_each_part_of_a_conversation_is_in_its_span(kind, model_folder):
     wanted = {
         "schema of look": "Look at a thing",
         "schema of add": "Adds } and {",
-        "turn 1 (user)": "fake",
+        "user turn 1": "fake",
     }
     wanted |= {
-        "turn 2 (assistant)": "look",
-        "turn 3 (tool result)": "a result",
-        "turn 4 (user)": "thanks",
+        "assistant turn 1": "look",
+        "tool result 1": "a result",
+        "user turn 2": "thanks",
     }
     assert all(text in spans[name] for name, text in wanted.items())
-    assert set(spans) == {*wanted, "system", "turn 5 (assistant)"}
+    assert set(spans) == {*wanted, "system", "assistant turn 2"}
 
 
 def test_granites_tool_result_is_not_the_users():
     text = (
         "<|start_of_role|>user<|end_of_role|>\n<tool_response>\n1\n</tool_response><|end_of_text|>"
     )
-    assert list(spans_of(re.findall(r"(?s)<.*?>|.", text))) == ["turn 1 (tool result)"]
+    assert list(spans_of(re.findall(r"(?s)<.*?>|.", text))) == ["tool result 1"]
 
 
 PIECES = [

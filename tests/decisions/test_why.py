@@ -16,6 +16,8 @@ from sae_lens_transcoders.data.spans import find_spans
 from sae_lens_transcoders.data.turns import call_token
 from sae_lens_transcoders.data.words import text_at, words_of
 from sae_lens_transcoders.decisions import intervals
+from sae_lens_transcoders.decisions.logs import TurnReader
+from sae_lens_transcoders.replacement.model import ReplacementModel
 
 from support import tiny
 from support.common import DEVICES
@@ -77,7 +79,7 @@ def test_every_push_is_a_real_removal_patch_or_ablation(name, kind, device, mode
         "name",
         "look",
     }
-    assert [one.text for one in result.spans] == ["schema of look", "turn 1 (user)"]
+    assert [one.text for one in result.spans] == ["schema of look", "user turn 1"]
     for one in result.words + result.spans:
         assert one.push == pytest.approx(result.margin - plain.margin(without([one])), abs=1e-3)
     supports = [one.push * result.margin for one in result.words]
@@ -115,7 +117,8 @@ def test_every_push_is_a_real_removal_patch_or_ablation(name, kind, device, mode
                 float(pattern[head.head, request.start : request.end].sum()), abs=1e-4
             )
         )
-        assert head.spans.get(request.name) == wanted
+        own = [share for name, share in head.spans.items() if name.endswith(request.name)]
+        assert (sum(own) if own else None) == wanted
 
     def ablate(x, y):
         y[0, -1] -= activations(weights, x[0, -1], 8)[best.feature] * weights["W_dec"][best.feature]
@@ -170,6 +173,7 @@ def test_any_turn_of_any_shape(llama):
     for row, turn, n_messages, recorded in [
         (LOG, None, 6, None),
         (LOG, 1, 2, True),
+        (LOG | {"messages": messages[:4]}, None, 2, True),
         (LOG, -2, 4, False),
         (LOG | {"messages": messages[:5]}, None, 2, True),
         (tokenizer.decode(ids_of(messages)), 1, 2, True),
@@ -180,7 +184,10 @@ def test_any_turn_of_any_shape(llama):
         assert result.recorded_call == recorded
     for row in WHOLE.values():
         assert slt.why(llama, row, budget=0).tokens[-2:] == ["t", "\n"]
-    assert [one.text for one in slt.why(llama, "a cold hill", "x").spans] == ["text"]
+    assert [one.text for one in slt.why(llama, " a cold hill", "x").words] in (
+        ["a", "cold"],
+        ["cold", "a"],
+    )
     for cause, row, turn in [("are 1 to 3", LOG, 4), ("no turn of the user's", messages[:1], None)]:
         with pytest.raises(ValueError, match=cause):
             slt.why(llama, row, turn=turn)
@@ -234,7 +241,7 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
     )
     model, plain = fitted(margins), Plain("llama", CALL)
     plain.model.lm_head.weight.data = model.lm_head.weight.data
-    rows, should = list(map(asking, margins)), torch.arange(8) < 4
+    rows, should = [asking(text) for text in margins for _ in range(4)], torch.arange(32) < 16
     prompts, text = [ids_of(row["messages"]) for row in rows], prose(1)[0]["text"][:40]
     readout = model.lm_head.weight[CALL].detach() * model.model.norm.weight.detach()
     transcoder, push = release_transcoder(layer=2)[0], 4 * readout / readout.norm() ** 2
@@ -244,8 +251,8 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
     check = slt.check_fix(
         model,
         fix,
-        rows[:4],
-        rows[4:],
+        rows[:16],
+        rows[16:],
         transcoders=transcoder,
         strengths=strengths,
         text=[text],
@@ -278,13 +285,13 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
         ):
             q = plain.model(tokens).logits[0, 1:-1].log_softmax(-1)
         assert one.kl == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=0.01, abs=1e-4)
-    assert check.right_before.count == 4 < n_right[check.recommended] == max(n_right.values())
+    assert check.right_before.count == 16 < n_right[check.recommended] == max(n_right.values())
     assert (
         slt.check_fix(
             model,
             fix,
-            rows[:4],
-            rows[4:],
+            rows[:16],
+            rows[16:],
             transcoders=transcoder,
             strengths=strengths,
             text=[text],
@@ -292,6 +299,36 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
         ).recommended
         is None
     )
+
+
+def test_a_fix_is_scored_at_the_last_request_and_chance_is_not_recommended(llama):
+    vector, options = slt.Vector(torch.ones(32), 2), {"text": ["some text"], "strengths": [1]}
+    with_words = LOG["messages"][2] | {"content": "Let me look."}
+    (turn,) = slt.score_turns(llama, [[*LOG["messages"][:2], with_words]])
+    assert turn.recorded_call is False
+    answered = [*LOG["messages"], {"role": "assistant", "content": "No."}]
+    reader = TurnReader.of(ReplacementModel(llama), None, None, None)
+    assert [t.turn for t in reader.read([answered, LOG["messages"][:5]], False)] == [3, 1]
+    with pytest.raises(ValueError, match="row 2: The conversation has no turn"):
+        slt.check_fix(llama, vector, [LOG, LOG["messages"][:1]], **options)
+    model = fitted({"a": 0.1})
+    readout = model.lm_head.weight[CALL].detach() * model.model.norm.weight.detach()
+    against, options["strengths"] = slt.Vector(-readout / readout.norm() ** 2, 3), [0.5, 1, 2, 4, 8]
+    few, many = (
+        slt.check_fix(model, against, None, [asking("a")] * n, max_kl=99, **options) for n in (5, 6)
+    )
+    assert few.recommended is None and many.recommended > 0 and "may be chance" in repr(few)
+
+
+def test_a_rows_own_system_prompt_and_tools_stay(llama):
+    own = {"messages": LOG["messages"], "functions": [{"name": "look"}]}
+    assert slt.score_turns(llama, [own], system="No.", tools=[{"name": "x"}]) == slt.score_turns(
+        llama, [own]
+    )
+    with pytest.raises(ValueError, match="no turn of an assistant's"):
+        slt.score_turns(llama, [])
+    with pytest.raises(ValueError, match="not the file"):
+        slt.why(llama, __file__)
 
 
 def test_a_fix_that_scales_features_is_scale_features(llama):

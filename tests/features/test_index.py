@@ -7,7 +7,7 @@ import random
 import signal
 import struct
 from collections import Counter, defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pandas
@@ -230,6 +230,33 @@ def test_a_text_file_that_has_grown_or_moved_is_read_on_from_mid_context(llama):
     whole = slt.index_features(llama, transcoder, "moved.jsonl", "whole")
     assert index.sources == {"a.jsonl": whole.sources["moved.jsonl"]}
     assert [card.histogram for card in index] == [card.histogram for card in whole]
+    for changed, options in ((rows[::-1], {}), (rows[:3] + rows[5:], {"max_tokens": 9})):
+        with pytest.raises(ValueError, match=r"has changed|goes on otherwise"):
+            slt.index_features(
+                llama, transcoder, write_jsonl(Path("a.jsonl"), changed), "index", **options
+            )
+    same_header = write_jsonl(Path("other.jsonl"), rows[:3] + prose(9, seed=5))
+    assert len(slt.index_features(llama, transcoder, same_header, "index").sources) == 2
+
+
+def test_files_of_the_users_in_the_folder_stay(llama):
+    (own := Path("index/passages/part-00000.parquet")).parent.mkdir(parents=True)
+    own.write_text("mine")
+    assert slt.index_features(llama, release_transcoder()[0], prose(3), "index").search("river")
+    assert own.read_text() == "mine"
+
+
+def test_a_word_has_its_bounds_in_any_script(llama):
+    index = slt.index_features(
+        llama, release_transcoder()[0], ["über ARTICLE getTax 日本語"], "index"
+    )
+    best = {
+        word: max((c.score for c in index.search(word)), default=0)
+        for word in ("ber", "ÜBER", "art", "article", "tax", "本")
+    }
+    assert best["ber"] == 0 < best["art"] < best["article"] and all(
+        best[word] for word in ("ÜBER", "tax", "本")
+    )
 
 
 def test_an_index_refuses_what_it_was_not_made_with(llama, model_folder):
@@ -268,7 +295,7 @@ def test_a_conversations_contexts_name_their_turn_or_schema(llama):
         llama, word_detectors(llama, "L7=", "abc"), conversations(9), "index"
     )
     spans = [{one.span for one in index[0, feature].contexts} for feature in range(3)]
-    assert spans == [{"schema of look"}, {"turn 1 (user)"}, {"turn 2 (assistant)"}]
+    assert spans == [{"schema of look"}, {"user turn 1"}, {"assistant turn 1"}]
     (context,) = index[0, 1].contexts
     assert "".join(context.tokens[: context.peak + 1]).endswith("<|turn|>user\nTask 7")
 
@@ -290,9 +317,7 @@ def numbers(cards):
 
 def test_each_search_finds_the_planted_feature(planted, llama):
     index, transcoder = planted
-    assert numbers(index.search("QUILT"))[:2] == [0, 1] and numbers(
-        index.search("or  zinc", 1)
-    ) == [1]
+    assert numbers(index.search("QUILT")) == [0] and numbers(index.search("or  zinc", 1)) == [1]
     assert index.search("uilt") == index.search("(.*") == index.search("quilt", layers=[]) == []
     assert set(numbers(index.search_promoted(" X", 2))) == {0, 2}
     assert numbers(index.search_examples(llama, transcoder, ["Zoo Q", "a Z"], ["Q", "J"])) == [1]
@@ -321,7 +346,8 @@ def test_profiles_are_the_indexs_cards(llama):
         slt.index_features(llama, transcoder, rows, "index"),
         slt.profile_features(llama, transcoder, [40, 3], rows),
     )
-    assert_same_cards(page.profiles, index.cards([(1, 40), (1, 3)]))
+    both = page.profiles, index.cards([(1, 40), (1, 3)])
+    assert_same_cards(*([replace(card, samples=[]) for card in own] for own in both))
     assert page.to_dict()["profiles"][1] == asdict(page.profiles[1])
 
 

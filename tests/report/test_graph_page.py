@@ -77,7 +77,7 @@ def test_the_slider_prunes_and_spans_unfold(page, graph):
         drawn = page.locator("#map .node").evaluate_all("all => all.map(one => one.dataset.node)")
         assert set(drawn) == set(map(graph.node_id, [*best, *graph.pinned]))
     n_tokens = page.locator("#map .token").count()
-    page.locator(".fold:has-text('turn 1 (user)')").click()
+    page.locator(".fold:has-text('user turn 1')").click()
     assert page.locator("#map .token").count() < n_tokens
     assert page.locator(".fold:has-text('schema of look')").count() == 1
 

@@ -4,7 +4,6 @@ A saved index is also the checkpoint: a later run loads its tallies, and reads o
 ranks, each tallies a share of every round of contexts. At a save, the first takes in the others'.
 """
 
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -16,7 +15,6 @@ from typing import Any
 
 import pyarrow as pa
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -24,7 +22,7 @@ from sae_lens_transcoders.data.batches import Continuation, share_of
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.data.vocabulary import Vocabulary
 from sae_lens_transcoders.features.corpus import CONTEXTS_AT_ONCE, Corpus
-from sae_lens_transcoders.features.index import passages
+from sae_lens_transcoders.features.index import folder, passages
 from sae_lens_transcoders.features.index.columns import columns_of, merge_columns
 from sae_lens_transcoders.features.index.describing import Describer
 from sae_lens_transcoders.features.index.manifest import Contexts, IndexedLayer, Manifest
@@ -35,7 +33,6 @@ from sae_lens_transcoders.features.index.table import (
     write_table,
 )
 from sae_lens_transcoders.features.index.tally import Places, Tally
-from sae_lens_transcoders.files import PARTIAL
 from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.privacy import public_name
@@ -54,15 +51,15 @@ class IndexBuilder:
     def __init__(
         self,
         replacement: ReplacementModel,
-        folder: Path,
+        path: Path,
         ranks: Ranks = ALONE,
         features: Mapping[int, Tensor] | None = None,
     ) -> None:
         """`features` by layer are the table's rows. By default it has all."""
-        self._replacement, self._folder, self._ranks = replacement, folder, ranks
+        self._replacement, self._folder, self._ranks = replacement, path, ranks
         self._features, self._layers = features, list(features or replacement.transcoders.layers)
         vocabulary = Vocabulary(replacement.adapter.tokenizer)
-        self._passages = passages.PassageWriter(folder, vocabulary)
+        self._passages = passages.PassageWriter(path, vocabulary)
         self._describer = Describer(replacement, vocabulary, features)
 
     def read(
@@ -75,22 +72,26 @@ class IndexBuilder:
     ) -> None:
         ranks, adapter, first = self._ranks, self._replacement.adapter, self._layers[0]
         with ExitStack() as stack, adapter.exclusive_eval(), torch.no_grad():
-            ranks.from_first(partial(self._lock, stack))
-            saved = ranks.on_all(partial(self._open, n_contexts, context_size))
+            ranks.from_first(partial(folder.lock, self._folder, stack))
+            settings = self._replacement, n_contexts, context_size
+            saved = ranks.on_all(partial(folder.saved_so_far, self._folder, *settings))
             size = saved.manifest.context_size if saved else context_size
             transcoder, last = self._replacement.transcoders.at(first), self._layers[-1]
             corpus = Corpus(data, adapter, transcoder, size, max_tokens, last, **_EVERYWHERE)
             self._manifest = saved.manifest if saved else self._new_manifest(corpus, n_contexts)
-            ranks.from_first(self._remove_leftovers)
-            self._source, contexts = self._manifest.source_of(
-                public_name(corpus.source), corpus.contexts()
-            )
-            self._tallies = self._empty_tallies()
-            if saved and ranks.is_first:
-                self._merge(saved)
-                self._describer.reuse(saved)
+            contexts = ranks.on_all(partial(self._start, corpus, saved))
             unread = self._manifest.sources[self._source].unread(contexts, max_tokens)
             self._read_rounds(corpus, unread, max_tokens, progress and ranks.is_first)
+
+    def _start(self, corpus: Corpus, saved: FeatureTable | None) -> Contexts:
+        self._source, contexts = self._manifest.source_of(corpus.source, corpus.contexts)
+        self._tallies = self._empty_tallies()
+        if self._ranks.is_first:
+            folder.remove_leftovers(self._folder, self._manifest)
+            if saved:
+                self._merge(saved)
+                self._describer.reuse(saved)
+        return contexts
 
     def _read_rounds(
         self, corpus: Corpus, contexts: Contexts, total: int | None, progress: bool
@@ -152,12 +153,14 @@ class IndexBuilder:
     def _hand_over(self) -> None:
         if not self._ranks.is_first:
             parts = (pa.table(columns_of(self._tallies[n], rows)) for n, rows in self._parts())
-            write_table(self._file_of(self._ranks.rank), self._counted_manifest(), parts)
+            write_table(
+                folder.file_of_rank(self._folder, self._ranks.rank), self._counted_manifest(), parts
+            )
             self._tallies = self._empty_tallies()
 
     def _write(self) -> None:
-        for file in map(self._file_of, range(1, self._ranks.size)):
-            self._merge(FeatureTable(file))
+        for rank in range(1, self._ranks.size):
+            self._merge(FeatureTable(file := folder.file_of_rank(self._folder, rank)))
             file.unlink()
         stored = passages.Passages(self._folder, self._manifest.passage_files)
         size = self._replacement.adapter.vocabulary_size
@@ -200,45 +203,3 @@ class IndexBuilder:
         model = ModelIdentity.of(adapter, self._layers[-1] + 1)
         named = replace(model, name=public_name(model.name)).to_metadata()
         return Manifest(named, layers, n_contexts or N_CONTEXTS, corpus.layout.context_size)
-
-    def _open(self, n_contexts: int | None, context_size: int | None) -> FeatureTable | None:
-        """The index so far, if there is one. It must have been made in the same way."""
-        if not (self._folder / FILE).exists():
-            return None
-        manifest = (saved := FeatureTable(self._folder / FILE)).manifest
-        for name, given, own in [
-            ("layers", self._layers, [one.layer for one in manifest.layers]),
-            ("n_contexts", n_contexts, manifest.n_contexts),
-            ("context_size", context_size, manifest.context_size),
-        ]:
-            if given not in (None, own):
-                raise ValueError(
-                    f"The index in {self._folder} has {name} {own}, not {given}. "
-                    "Name another folder."
-                )
-        for layer in self._layers:
-            formula = self._replacement.transcoders.formula(layer)
-            manifest.require_transcoder(layer, fingerprint(formula))
-        model = ModelIdentity.from_metadata(manifest.model)
-        model.require(self._replacement.adapter, self._layers[-1] + 1, "The index")
-        return saved
-
-    def _lock(self, stack: ExitStack) -> None:
-        if self._folder.is_file():
-            raise FileExistsError(f"{self._folder} is a file. Name a folder.")
-        try:
-            stack.enter_context(FileLock(self._folder / ".lock", timeout=0))
-        except Timeout:
-            raise FileExistsError(f"Another process is writing {self._folder}.") from None
-
-    def _remove_leftovers(self) -> None:
-        """Of a run that was killed before its next save."""
-        saved = {file["name"] for file in self._manifest.passage_files}
-        for file in (self._folder / passages.FOLDER).glob(passages.PATTERN):
-            if file.name not in saved:
-                file.unlink()
-        for file in list(self._folder.glob(f"{PARTIAL}*/{FILE}")):
-            shutil.rmtree(file.parent)
-
-    def _file_of(self, rank: int) -> Path:
-        return self._folder / f".rank-{rank}.parquet"

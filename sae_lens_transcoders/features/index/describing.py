@@ -49,8 +49,8 @@ class Describer:
             numbers = self._numbers(layer)
             share = numbers[ranks.share(len(numbers))]
             parts = ranks.on_all(partial(self._lens_parts, layer, share))
-            everyones = ranks.all_gather_object(parts)
-            self._lenses[layer] = pa.concat_tables(part for own in everyones for part in own)
+            by_rank = ranks.all_gather_object(parts)
+            self._lenses[layer] = pa.concat_tables(part for own in by_rank for part in own)
 
     def table(self, layer: int, tally: Tally, rows: slice, tokens: PassageTokens) -> pa.Table:
         """Some rows of `features.parquet`."""

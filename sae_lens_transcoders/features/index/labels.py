@@ -7,7 +7,8 @@ Far from the output, most promoted tokens are noise. There, the arrow needs a co
 promoted token really comes next. Near the output, it is enough that the corpus has that token.
 """
 
-from collections.abc import Container
+import re
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,14 +18,17 @@ from sae_lens_transcoders.data.spans import is_control_token
 from sae_lens_transcoders.data.vocabulary import Vocabulary
 from sae_lens_transcoders.features.index.tally import TOKENS_BEFORE, WINDOW
 
-SILENT = "never fired"
-MAX_CHANCE_OF_TOPIC = 0.15
+SILENT, PART_OF_CHARACTER = "never fired", "(byte)"
+_NOT_A_LETTER = re.compile(r"[\W\d_]")
+MAX_CHANCE_OF_TOPIC = 0.2
 """A word that more windows than this would have anyway says nothing of a feature."""
 
 
 class _Common(NamedTuple):
     token: int
     n_contexts: int
+    place: int
+    """Of that token, among all of the feature's."""
 
 
 def labels(
@@ -52,7 +56,7 @@ def labels(
         peaks[:, :, 0].tolist(),
         _most_common(peaks, words, is_real),
         _most_common(before, words, is_real),
-        _most_common(windows * ~is_shown, words, rarity),
+        _topics(windows, _most_common(windows * ~is_shown, words, rarity), texts),
         (
             _arrow(own, {texts[token] for token in following}, plausible)
             for own, following in zip(
@@ -66,7 +70,10 @@ def labels(
 
 def shown(token: str) -> str:
     """A token without the spaces around it, unless it has nothing else."""
-    return token.strip(" ").replace("\n", "↵").replace("\t", "⇥") or "␣" * bool(token)
+    if "\ufffd" in token:
+        return PART_OF_CHARACTER
+    text = token.strip(" ").replace("\n", "↵").replace("\t", "⇥") or "␣" * bool(token)
+    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def _label(
@@ -74,27 +81,47 @@ def _label(
     peaks: list[int],
     peak: _Common,
     before: _Common,
-    topic: _Common,
+    topic: tuple[str, int],
     arrow: str,
 ) -> str:
     peaks = [token for token in peaks if token]
     enough = max(2, len(peaks) / 2)
-    if peak.n_contexts >= enough and is_control_token(texts[peak.token]):
-        is_header = before.n_contexts >= enough and texts[before.token] == "assistant"
-        head = "answer's start" if is_header else texts[peak.token]
-    elif peak.n_contexts >= enough:
-        head = shown(texts[before.token] * (before.n_contexts >= enough) + texts[peak.token])
+    word = topic[0] * (topic[1] >= max(3, enough))
+    is_paired = min(peak.n_contexts, before.n_contexts) >= enough
+    if is_paired and (place := _place_in_template(texts[before.token], texts[peak.token])):
+        return f"{word and f'{word} … '}{place}{arrow}"
+    if peak.n_contexts >= enough:
+        head = shown(texts[before.token] * is_paired + texts[peak.token])
     elif before.n_contexts >= enough:
         head = f"after {shown(texts[before.token])}"
     else:
         ranked = sorted(peaks, key=lambda token: -peaks.count(token))
         head = " · ".join(list(dict.fromkeys(shown(texts[token]) for token in ranked))[:3])
-    near = f" (near {shown(texts[topic.token])})" if topic.n_contexts >= max(3, enough) else ""
-    return f"{head or SILENT}{near}{arrow}"
+    return f"{head or SILENT}{word and f' (near {word})'}{arrow}"
+
+
+def _place_in_template(before: str, token: str) -> str:
+    """Many features fire at these two places, so there the word before tells them apart."""
+    if before == "assistant" and (is_control_token(token) or token == "\n"):
+        return "answer's start"
+    return "turn's end" * (is_control_token(before) and token == "\n")
+
+
+def _topics(windows: Tensor, found: list[_Common], texts: list[str]) -> Iterator[tuple[str, int]]:
+    """Each token's whole word, as "Explain" for "plain", and the number of its contexts."""
+    around = torch.tensor([one.place for one in found])[:, None] + torch.arange(5)
+    nearby = torch.nn.functional.pad(windows.flatten(1), (2, 2)).gather(1, around).tolist()
+    for one, tokens in zip(found, nearby, strict=True):
+        word = ""
+        if one.n_contexts > 2:
+            a, b, own, c, d = (texts[token] for token in tokens)
+            start = "" if own[:1] == " " else _NOT_A_LETTER.split(a + b)[-1]
+            word = start + own.strip() + _NOT_A_LETTER.split(c + d)[0]
+        yield word, one.n_contexts
 
 
 def _arrow(promoted: list[str], following: set[str], plausible: Container[str]) -> str:
-    token = next((one for seen in (following, plausible) for one in promoted if one in seen), "")
+    token = next((one for one in promoted if one in following or one in plausible), "")
     return token and f" → {shown(token)}"
 
 
@@ -115,5 +142,6 @@ def _most_common(tokens: Tensor, words: Tensor, weights: Tensor) -> list[_Common
     is_new_context = pairs.diff(prepend=outside) != 0
     counts = torch.zeros_like(runs).scatter_add_(1, runs, is_new_context.long()).gather(1, runs)
     scores, best = ((counts - 0.9) * weights[found]).max(1, keepdim=True)
-    chosen, counts = tokens.gather(1, order.gather(1, best)), counts.gather(1, best)
-    return list(map(_Common, chosen[:, 0].tolist(), (counts[:, 0] * (scores[:, 0] > 0)).tolist()))
+    places = order.gather(1, best)
+    columns = tokens.gather(1, places), counts.gather(1, best) * (scores > 0), places
+    return list(map(_Common, *(column[:, 0].tolist() for column in columns)))

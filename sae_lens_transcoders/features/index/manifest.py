@@ -2,16 +2,20 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import chain
+from hashlib import sha256
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from sae_lens_transcoders.data.contexts import Context
+from sae_lens_transcoders.data.rows import Source
 from sae_lens_transcoders.files import require_known_version
+from sae_lens_transcoders.privacy import public_name
 from sae_lens_transcoders.transcoders.fingerprint import is_same
 
 FORMAT_VERSION = 1
@@ -35,8 +39,10 @@ class IndexedSource:
     name: str
     opening: tuple[int, int]
     """The length and the checksum of that context."""
+    path_hash: str | None
+    """Of a local file's path, to notice one whose start has changed."""
     n_tokens: int = 0
-    """That count, before attention sinks are left out."""
+    """The tokens that were tallied, attention sinks included."""
     n_read: int = 0
     checksum: int = 0
     """Of the `n_read` tokens so far, counted or not."""
@@ -45,18 +51,33 @@ class IndexedSource:
     def unread(self, contexts: Contexts, max_tokens: int | None) -> Contexts:
         """Skip what the index has, and keep count of the rest as it is taken."""
         n_left, checksum = self.n_read, 0
+
+        def is_enough() -> bool:
+            return max_tokens is not None and self.n_tokens >= max_tokens
+
         for context, counted in contexts:
             old, new = context.tokens[:n_left], context.tokens[n_left:]
             checksum, n_left = _checksum(old, checksum), n_left - len(old)
             if old and not n_left and checksum != self.checksum:
                 raise self._changed()
-            if new:
+            if new and not is_enough():
                 counted[: len(old)] = False
                 self.n_read, self.checksum = self.n_read + len(new), _checksum(new, self.checksum)
                 self.n_tokens += int(counted.sum())
                 yield from [(context, counted)] if counted.any() else ()
-        if n_left and (max_tokens is None or max_tokens > self.n_tokens):
+            if not n_left and is_enough():
+                return
+        if n_left:
             raise self._changed()
+
+    def is_start_of(self, contexts: Contexts) -> bool:
+        tokens, checksum = (
+            islice((t for context, _ in contexts for t in context.tokens), self.n_read),
+            0,
+        )
+        while some := list(islice(tokens, 4096)):
+            checksum = _checksum(some, checksum)
+        return checksum == self.checksum
 
     def _changed(self) -> ValueError:
         return ValueError(
@@ -77,17 +98,28 @@ class Manifest:
     passage_files: list[dict[str, Any]] = field(default_factory=list)
     next_passage: int = 0
 
-    def source_of(self, name: str, contexts: Contexts) -> tuple[int, Contexts]:
+    def source_of(self, data: Source, read: Callable[[], Contexts]) -> tuple[int, Contexts]:
         """The number of the source that has these contexts, which is added if it is new."""
-        if (first := next(contexts, None)) is None:
+        name, path_hash = public_name(data), None
+        if data.is_local:
+            path_hash = sha256(bytes(Path(str(data)).expanduser().absolute())).hexdigest()[:16]
+        if (first := next(contexts := read(), None)) is None:
             raise ValueError(f"{name} has no tokens to read.")
         tokens, contexts = first[0].tokens, chain([first], contexts)
         for number, source in enumerate(self.sources):
             if _checksum(tokens[: source.opening[0]]) == source.opening[1]:
-                return number, contexts
+                # Another file may have been moved, or may just have the same header.
+                is_other_file = path_hash is not None and path_hash != source.path_hash
+                if not is_other_file or source.is_start_of(read()):
+                    return number, contexts
+        if path_hash and any(source.path_hash == path_hash for source in self.sources):
+            raise ValueError(
+                f"{name} has changed since the index read it, and would be counted twice. "
+                "Give just the new rows, in a file of another name, or name another folder."
+            )
         if any(source.name == name for source in self.sources):
             name = f"{name} ({len(self.sources) + 1})"
-        self.sources.append(IndexedSource(name, (len(tokens), _checksum(tokens))))
+        self.sources.append(IndexedSource(name, (len(tokens), _checksum(tokens)), path_hash))
         for layer in self.layers:
             layer.n_tokens.append(0)
         return len(self.sources) - 1, contexts

@@ -24,7 +24,7 @@ from sae_lens_transcoders.features.index.columns import tensor
 from sae_lens_transcoders.features.index.tally import TOKENS_AFTER, TOKENS_BEFORE
 from sae_lens_transcoders.files import staged_file
 
-FOLDER, PATTERN = "passages", "part-*.parquet"
+FOLDER, PATTERN = "passages", "sae_lens_transcoders-*.parquet"
 TOKENS_PER_FILE = 2**18
 _SCHEMA = pa.schema(
     {
@@ -109,7 +109,7 @@ class Passages:
 
 
 class PassageTokens:
-    """All passages' token ids, mapped from a temporary file so that they take no memory."""
+    """All passages' token ids, mapped from a temporary file. Memory holds where each starts."""
 
     def __init__(self, passages: Passages, folder: Path, vocabulary_size: int) -> None:
         self.counts, parts = torch.zeros(vocabulary_size), [torch.tensor([[-1], [0], [1]])]

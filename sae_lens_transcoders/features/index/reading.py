@@ -86,6 +86,7 @@ class StoredIndex:
     def rows_of(self, features: Iterable[tuple[int, int]]) -> np.ndarray:
         rows = []
         for name in features:
+            name = (name.layer, name.feature) if isinstance(name, Card) else name
             if not isinstance(name, tuple | list) or len(name) != 2:
                 raise ValueError(f"Name a feature as (layer, number), not {name!r:.60}.")
             own, number = self.manifest.layer(name[0]), operator.index(name[1])

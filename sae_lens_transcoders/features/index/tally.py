@@ -104,7 +104,7 @@ class Tally:
         """To the "contexts" or the "samples", as in `Leaderboard.offer`."""
         if kind == "contexts":
             return self.contexts.offer(features, activations, keys, describe)
-        bins, lots = bin_of(activations), keys / _PRIME / 2
+        bins, lots = bin_of(activations), keys * (features + 1) % _PRIME / _PRIME / 2
         return self.samples.offer(
             features * N_SAMPLES + bins % N_SAMPLES, bins + lots, keys, describe
         )

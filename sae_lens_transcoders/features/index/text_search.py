@@ -12,6 +12,8 @@ from sae_lens_transcoders.features.index.tally import TOKENS_AFTER, TOKENS_BEFOR
 
 NEARBY, LONGER_WORD = 0.3, 0.3
 """What a word counts for just before the peak, and as the start of another word."""
+MIN_CONTEXTS = 0.1
+"""A match that counts for less of one context is no match."""
 _POSITION_BITS = 24
 
 
@@ -42,7 +44,7 @@ def scores_for_word(index: StoredIndex, word: str) -> np.ndarray:
         )
         strength = near.field("activation") / part["max_activation"].to_numpy()[rows]
         scores[first : first + len(part)] = np.bincount(rows, closeness * strength, len(part))
-    return scores / index.manifest.n_contexts
+    return (scores >= MIN_CONTEXTS) * scores / index.manifest.n_contexts
 
 
 def scores_for_promoted(index: StoredIndex, token: str) -> np.ndarray:
@@ -67,12 +69,16 @@ def _plain(token: str) -> str:
 
 def _occurrences(passages: Passages, word: str) -> tuple[np.ndarray, np.ndarray]:
     """The sorted addresses (passage and position) of the word's tokens, and what each counts."""
-    pattern, found = _pattern(word), [(np.zeros(0, np.int64), np.zeros(0))]
+    pattern = re.compile(r"\s+".join(map(re.escape, word.split())), re.IGNORECASE)
+    found = [(np.zeros(0, np.int64), np.zeros(0))]
     for table in passages.tables(["tokens"]):
         lists = table["tokens"].combine_chunks()
         tokens = lists.flatten()
         text = pc.binary_join(pa.ListArray.from_arrays([0, len(tokens)], tokens), "")[0].as_py()
-        matches = [(*m.span(), m.end(1) > m.start(1)) for m in pattern.finditer(text)]
+        spans = (match.span() for match in pattern.finditer(text))
+        matches = [
+            (a, b, _is_inside_word(text, b)) for a, b in spans if not _is_inside_word(text, a)
+        ]
         starts, ends, is_longer = np.array(matches, np.int64).reshape(-1, 3).T
         token_ends = pc.utf8_length(tokens).to_numpy().cumsum()
         first, last = (token_ends.searchsorted(at, side="right") for at in (starts, ends - 1))
@@ -88,11 +94,9 @@ def _occurrences(passages: Passages, word: str) -> tuple[np.ndarray, np.ndarray]
     return addresses[order], weights[order]
 
 
-def _pattern(word: str) -> re.Pattern[str]:
-    """In any case, at the start of a word or of a part of camelCase. Group 1 is a longer word's."""
-    body = r"\s+".join(map(re.escape, word.split()))
-    starts_word = r"(?:(?<![A-Za-z])|(?<=[a-z])(?=[A-Z]))" * bool(
-        re.match("[A-Za-z]", word.strip())
+def _is_inside_word(text: str, at: int) -> bool:
+    """Between two letters, but not in camelCase, nor in a script without case such as Chinese."""
+    before, after = text[at - 1 : at], text[at : at + 1]
+    return (before.islower() or before.isupper()) and (
+        after.islower() or ((before + after).isupper() and after.isupper())
     )
-    rest = "[a-z]?" * bool(re.search("[A-Za-z]$", word.strip()))
-    return re.compile(f"{starts_word}(?i:{body})(?=({rest}))")

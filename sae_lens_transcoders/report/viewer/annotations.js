@@ -8,6 +8,7 @@ const labelOf = (node) => notes.names.get(node.id) ?? node.label;
 const groupOf = (node) => notes.groups.find((group) => group.members.includes(node));
 
 function readAnnotations(saved) {
+  if (!(saved.pinned && saved.groups && saved.names)) throw new Error("it lacks its pins, groups or names");
   const find = (id) => {
     if (!nodeOf.has(id)) throw new Error(`this page has no node ${id}`);
     return nodeOf.get(id);
@@ -38,7 +39,13 @@ function restoreAnnotations() {
   }
 }
 
+function setBeforeReset(annotations) {
+  view.beforeReset = annotations;
+  byId("reset").textContent = annotations ? "Undo reset" : "Reset";
+}
+
 function changed(parts = drawAll) {
+  setBeforeReset(null);
   notes.groups = notes.groups.filter((group) => group.members.length);
   if (!notes.groups.includes(view.group)) view.group = null;
   try {
@@ -83,5 +90,5 @@ function clickNode(node, event) {
   if (event.ctrlKey || event.metaKey) togglePin(node);
   else if (event.shiftKey) select(others.length < view.selected.length ? others : [...others, node]);
   else select([node]);
-  changed();
+  (event.ctrlKey || event.metaKey ? changed : drawAll)();
 }

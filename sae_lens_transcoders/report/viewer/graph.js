@@ -15,7 +15,7 @@ const edges = data.edges[2].map((weight, i) => {
   return edge;
 });
 
-const view = { nShown: Math.min(ranked.length, 80), selected: [], group: null, folded: new Set() };
+const view = { nShown: data.nShown ?? Math.min(ranked.length, 80), selected: [], group: null, folded: new Set() };
 
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const mean = (items, of) => sum(items, of) / items.length;

@@ -19,7 +19,7 @@ function columnsOf(span, occupied) {
   if (view.folded.has(span)) return [{ ...span, span, text: "" }];
   const columns = [];
   for (let at = span.start; at < span.end; at++) {
-    const isGap = !occupied.has(at) && data.tokens.length > SHORT_PROMPT;
+    const isGap = data.tokens.length > SHORT_PROMPT && ![at - 1, at, at + 1].some((near) => occupied.has(near));
     const last = columns.at(-1);
     if (isGap && last?.isGap) Object.assign(last, { end: at + 1, text: `… ${at + 1 - last.start} tokens` });
     else columns.push({ start: at, end: at + 1, span, isGap, text: tokenAt(at) });
@@ -35,7 +35,7 @@ function layOut(shown, available) {
     const own = shown.filter((node) => column.start <= node.position && node.position < column.end);
     column.cells = levels.map((level) => own.filter((node) => levelOf(node) === level));
     const crowd = Math.max(0, ...column.cells.map((cell) => cell.length));
-    column.width = Math.max(view.folded.has(column.span) ? 96 : 18, Math.min(MAX_COLUMN, STEP * crowd + 8));
+    column.width = Math.max(view.folded.has(column.span) ? 96 : 18, Math.min(view.folded.has(column.span) ? MAX_COLUMN / 2 : MAX_COLUMN, STEP * crowd + 8));
   }
   const margin = 36, stretch = Math.max(1, (available - margin - 8) / sum(columns, (column) => column.width));
   const points = new Map();

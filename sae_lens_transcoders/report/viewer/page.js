@@ -17,7 +17,7 @@ function download(name, type, text) {
 }
 
 function savePage(blank) {
-  const saved = JSON.stringify({ ...data, annotations: writtenAnnotations() });
+  const saved = JSON.stringify({ ...data, nShown: view.nShown, annotations: writtenAnnotations() });
   blank.querySelector("#graph-data").textContent = saved.replaceAll("<", "\\u003c");
   download("report.html", "text/html", `<!doctype html>\n${blank.outerHTML}`);
 }
@@ -37,6 +37,14 @@ async function loadAnnotations(input) {
   input.value = "";
 }
 
+// What a reset replaced can be had back until the next edit.
+function resetOrUndo() {
+  const [current, wanted] = [writtenAnnotations(), view.beforeReset];
+  readAnnotations(wanted ?? data.annotations);
+  changed();
+  setBeforeReset(wanted ? null : current);
+}
+
 function start() {
   const blank = document.documentElement.cloneNode(true); // before anything is drawn in it
   const scrollToEnd = () => (byId("scroller").scrollLeft = byId("scroller").scrollWidth);
@@ -46,14 +54,7 @@ function start() {
   byId("save-page").onclick = () => savePage(blank);
   byId("load").onclick = () => byId("file").click();
   byId("file").onchange = (event) => loadAnnotations(event.target);
-  let beforeReset = null; // so that a slip of the hand loses nothing
-  byId("reset").onclick = (event) => {
-    const [current, wanted] = [writtenAnnotations(), beforeReset];
-    readAnnotations(wanted ?? data.annotations);
-    beforeReset = wanted ? null : current;
-    event.target.textContent = wanted ? "Reset" : "Undo reset";
-    changed();
-  };
+  byId("reset").onclick = resetOrUndo;
   addEventListener("keydown", (event) => event.key === "Escape" && (select([]), drawAll()));
   addEventListener("resize", drawPictures);
   restoreAnnotations();

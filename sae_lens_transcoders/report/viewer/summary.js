@@ -58,8 +58,9 @@ function captionOf({ kind, members }) {
   return `${counted(members.length, kind)}, L${low}${high > low ? `–${high}` : ""}, at ${where}`;
 }
 
+const isSelected = (box) => (box.group ? box.group === view.group : view.selected.includes(box.members[0]));
+
 function drawBox(box, width) {
-  const isSelected = box.group ? box.group === view.group : view.selected.includes(box.members[0]);
   const selectGroup = (event) => {
     if (event.shiftKey) select([...new Set([...view.selected, ...box.members])]);
     else select(box.members, box.group);
@@ -68,7 +69,7 @@ function drawBox(box, width) {
   return html(
     "button",
     {
-      class: `box ${box.kind} ${direction(sum(box.members, (node) => node.effect))}${isSelected ? " selected" : ""}`,
+      class: `box ${box.kind} ${direction(sum(box.members, (node) => node.effect))}${isSelected(box) ? " selected" : ""}`,
       style: `left:${box.x - width / 2}px;top:${box.y}px;width:${width}px;height:${BOX.height}px`,
       title: `${box.name}\n${captionOf(box)}`,
       onclick: box.group ? selectGroup : (event) => clickNode(box.members[0], event),
@@ -86,6 +87,7 @@ function drawSummary() {
     row.forEach((box, j) => Object.assign(box, { x: (available * (j + 0.5)) / row.length, y: i * (BOX.height + BOX.gapY) })),
   );
   const height = Math.max(0, rows.length * (BOX.height + BOX.gapY) - BOX.gapY), largest = Math.max(...links.map((link) => link.share));
+  const chosen = boxes.filter(isSelected); // only their edges stand out, since others pass behind boxes
   const lines = links.map(({ from, to, weight, share }) =>
     svg(
       "path",
@@ -94,7 +96,7 @@ function drawSummary() {
         d: from.y > to.y ? curve(from, { x: to.x, y: to.y + BOX.height }) : curve({ x: from.x, y: from.y + BOX.height }, to),
         "stroke-width": 1 + 4 * Math.sqrt(share / largest),
         "stroke-dasharray": from.y > to.y ? false : "6 4",
-        opacity: 0.45,
+        opacity: !chosen.length ? 0.45 : chosen.includes(from) || chosen.includes(to) ? 0.85 : 0.06,
       },
       svg("title", {}, `${from.name} ⇒ ${to.name}: ${signed(weight)}`),
     ),
