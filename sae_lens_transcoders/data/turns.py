@@ -12,6 +12,8 @@ from sae_lens_transcoders.data.documents import naming, read_content, read_docum
 from sae_lens_transcoders.data.prompts import token_id
 from sae_lens_transcoders.data.rows import Data, Row, Source
 from sae_lens_transcoders.data.shapes.columns import read_conversation
+from sae_lens_transcoders.data.spans import find_spans
+from sae_lens_transcoders.data.vocabulary import Vocabulary
 from sae_lens_transcoders.models.prefix import common_length
 
 
@@ -22,8 +24,10 @@ class Turn(NamedTuple):
     """Whether it is recorded to start with a call. None for the turn that is still to come."""
     prompt: Callable[[], list[int]]
     """Renders all that the model has read by then."""
-    follows_user: bool = True
+    follows_user: bool
     """And not a tool's result."""
+    has_call: bool
+    """Also after some words."""
 
 
 def call_token(template: ChatTemplate, given: str | int | None = None) -> int:
@@ -75,6 +79,7 @@ def turns_of(row: Row, template: ChatTemplate, token: int) -> list[Turn]:
             _starts_with_call(value.messages[at]) if at < len(roles) else None,
             partial(rendered, at),
             roles[at - 1] != "tool",
+            any(message.get("tool_calls") for message in value.messages[at : at + 1]),
         )
         for number, at in enumerate(starts, 1)
         if "user" in roles[:at]
@@ -89,12 +94,14 @@ def _starts_with_call(message: Message) -> bool:
 
 def _in_tokens(tokens: list[int], template: ChatTemplate, token: int) -> list[Turn]:
     ends = [at + 1 for at in template.turn_starts(tokens)] or [len(tokens)] * bool(tokens)
-    return [
-        Turn(
-            number, tokens[end] == token if end < len(tokens) else None, partial(list, tokens[:end])
-        )
-        for number, end in enumerate(ends, 1)
-    ]
+    spans, turns = find_spans(Vocabulary(template.tokenizer).in_context(tokens)), []
+    for number, end in enumerate(ends, 1):
+        earlier = [span.kind for span in spans if span.start < end and span.kind != "assistant"]
+        answer = tokens[end : next(span.end for span in spans if span.end >= end)]
+        called = tokens[end] == token if end < len(tokens) else None
+        prompt = partial(list[int], tokens[:end])
+        turns.append(Turn(number, called, prompt, earlier[-1:] != ["result"], token in answer))
+    return turns
 
 
 def chosen_turn(turns: list[Turn], number: int | None = None) -> Turn:
@@ -104,7 +111,7 @@ def chosen_turn(turns: list[Turn], number: int | None = None) -> Turn:
     if number is None:
         if turns[-1].called is None and turns[-1].follows_user:
             return turns[-1]
-        return next((turn for turn in reversed(turns) if turn.called), turns[-1])
+        return next((turn for turn in reversed(turns) if turn.has_call), turns[-1])
     wanted = number if number >= 0 else turns[-1].number + 1 + number
     if found := next((turn for turn in turns if turn.number == wanted), None):
         return found

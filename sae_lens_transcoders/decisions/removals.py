@@ -63,9 +63,10 @@ class Remover:
             and (places := [at for at in content_of(tokens, span) if at < len(tokens) - 1])
         ]
         found.sort(key=lambda one: -abs(one.estimate))
-        # On a long prompt, the last and the strongest may cost more than the share of all.
-        last = sorted(found, key=lambda one: one.positions)[-1:]
-        first = last + [one for one in found[:1] if one not in last]
+        # On a long prompt, the request and the strongest may cost more than the share of all.
+        request = [span_name(*one) for one in spans_by_role(tokens) if one[1] == "request"]
+        first = [one for place, one in enumerate(found) if one.text in request or place == 0]
+        first.sort(key=lambda one: one.text not in request)
         others = [one for one in found if one not in first]
         measured = self._measured(first, WORDS_SHARE)
         measured += self._measured(others, SPANS_SHARE)

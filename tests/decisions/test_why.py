@@ -306,6 +306,8 @@ def test_a_fix_is_scored_at_the_last_request_and_chance_is_not_recommended(llama
     with_words = LOG["messages"][2] | {"content": "Let me look."}
     (turn,) = slt.score_turns(llama, [[*LOG["messages"][:2], with_words]])
     assert turn.recorded_call is False
+    spoken = [*LOG["messages"][:2], with_words, LOG["messages"][3]]
+    assert [slt.why(llama, one, budget=0).turn for one in (spoken, ids_of(spoken))] == [1, 1]
     answered = [*LOG["messages"], {"role": "assistant", "content": "No."}]
     reader = TurnReader.of(ReplacementModel(llama), None, None, None)
     assert [t.turn for t in reader.read([answered, LOG["messages"][:5]], False)] == [3, 1]

@@ -233,7 +233,7 @@ def test_a_text_file_that_has_grown_or_moved_is_read_on_from_mid_context(llama):
     for changed, options in ((rows[::-1], {}), (rows[:3] + rows[5:], {"max_tokens": 9})):
         with pytest.raises(ValueError, match=r"has changed|goes on otherwise"):
             slt.index_features(
-                llama, transcoder, write_jsonl(Path("a.jsonl"), changed), "index", **options
+                llama, transcoder, write_jsonl(Path("moved.jsonl"), changed), "index", **options
             )
     same_header = write_jsonl(Path("other.jsonl"), rows[:3] + prose(9, seed=5))
     assert len(slt.index_features(llama, transcoder, same_header, "index").sources) == 2

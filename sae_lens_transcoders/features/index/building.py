@@ -4,6 +4,7 @@ A saved index is also the checkpoint: a later run loads its tallies, and reads o
 ranks, each tallies a share of every round of contexts. At a save, the first takes in the others'.
 """
 
+import copy
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -79,7 +80,10 @@ class IndexBuilder:
             transcoder, last = self._replacement.transcoders.at(first), self._layers[-1]
             corpus = Corpus(data, adapter, transcoder, size, max_tokens, last, **_EVERYWHERE)
             self._manifest = saved.manifest if saved else self._new_manifest(corpus, n_contexts)
+            before = copy.deepcopy(self._manifest.sources)
             contexts = ranks.on_all(partial(self._start, corpus, saved))
+            if self._manifest.sources != before:  # such as a file that has moved
+                self._manifest.sources[self._source].is_complete = False
             unread = self._manifest.sources[self._source].unread(contexts, max_tokens)
             self._read_rounds(corpus, unread, max_tokens, progress and ranks.is_first)
 

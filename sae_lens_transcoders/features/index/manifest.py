@@ -39,8 +39,8 @@ class IndexedSource:
     name: str
     opening: tuple[int, int]
     """The length and the checksum of that context."""
-    path_hash: str | None
-    """Of a local file's path, to notice one whose start has changed."""
+    path_hashes: list[str]
+    """Of the paths that a local file has had, to notice one whose start has changed."""
     n_tokens: int = 0
     """The tokens that were tallied, attention sinks included."""
     n_read: int = 0
@@ -100,26 +100,27 @@ class Manifest:
 
     def source_of(self, data: Source, read: Callable[[], Contexts]) -> tuple[int, Contexts]:
         """The number of the source that has these contexts, which is added if it is new."""
-        name, path_hash = public_name(data), None
+        name, paths = public_name(data), []
         if data.is_local:
-            path_hash = sha256(bytes(Path(str(data)).expanduser().absolute())).hexdigest()[:16]
+            paths.append(sha256(bytes(Path(str(data)).expanduser().absolute())).hexdigest()[:16])
         if (first := next(contexts := read(), None)) is None:
             raise ValueError(f"{name} has no tokens to read.")
         tokens, contexts = first[0].tokens, chain([first], contexts)
         for number, source in enumerate(self.sources):
             if _checksum(tokens[: source.opening[0]]) == source.opening[1]:
                 # Another file may have been moved, or may just have the same header.
-                is_other_file = path_hash is not None and path_hash != source.path_hash
+                is_other_file = not set(paths) <= set(source.path_hashes)
                 if not is_other_file or source.is_start_of(read()):
+                    source.path_hashes += paths if is_other_file else []
                     return number, contexts
-        if path_hash and any(source.path_hash == path_hash for source in self.sources):
+        if any(set(paths) & set(source.path_hashes) for source in self.sources):
             raise ValueError(
                 f"{name} has changed since the index read it, and would be counted twice. "
                 "Give just the new rows, in a file of another name, or name another folder."
             )
         if any(source.name == name for source in self.sources):
             name = f"{name} ({len(self.sources) + 1})"
-        self.sources.append(IndexedSource(name, (len(tokens), _checksum(tokens)), path_hash))
+        self.sources.append(IndexedSource(name, (len(tokens), _checksum(tokens)), paths))
         for layer in self.layers:
             layer.n_tokens.append(0)
         return len(self.sources) - 1, contexts

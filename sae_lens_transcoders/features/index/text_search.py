@@ -1,6 +1,7 @@
 """Score every feature of an index for a word. Only the few columns that this needs are read."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,8 @@ NEARBY, LONGER_WORD = 0.3, 0.3
 MIN_CONTEXTS = 0.1
 """A match that counts for less of one context is no match."""
 _POSITION_BITS = 24
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")
+"""Thai to Burmese, Khmer, and kana to Chinese characters."""
 
 
 def scores_for_word(index: StoredIndex, word: str) -> np.ndarray:
@@ -95,8 +98,11 @@ def _occurrences(passages: Passages, word: str) -> tuple[np.ndarray, np.ndarray]
 
 
 def _is_inside_word(text: str, at: int) -> bool:
-    """Between two letters, but not in camelCase, nor in a script without case such as Chinese."""
-    before, after = text[at - 1 : at], text[at : at + 1]
-    return (before.islower() or before.isupper()) and (
-        after.islower() or ((before + after).isupper() and after.isupper())
-    )
+    """Between two letters, but not in camelCase, nor in a script without spaces such as Chinese."""
+    pair = text[max(0, at - 1) : at + 1]
+    is_camel_case = pair[:1].islower() and pair[1:].isupper()
+    return len(pair) == 2 and all(map(_is_spaced_letter, pair)) and not is_camel_case
+
+
+def _is_spaced_letter(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LM" and not _UNSPACED.match(character)
