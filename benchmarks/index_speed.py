@@ -2,12 +2,13 @@
 
 `cost` reads a corpus with a real model. `large` uses a tiny random model with the release's number
 of features. `dashboard` compares with SAEDashboard, which needs an environment of its own, whose
-Python is in SAE_DASHBOARD_PYTHON.
+Python is in SAE_DASHBOARD_PYTHON. `page` opens a graph's page with cards.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from playwright.sync_api import sync_playwright
 from sae_lens import LanguageModelSAERunnerConfig, LoggingConfig
 from timing import anonymous_peak, free_memory, hardware, seconds
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -146,11 +148,26 @@ def dashboard(args):
             )
 
 
+def page(args):
+    """From navigation until a graph's page has been drawn, in Chromium."""
+    transcoders, model = slt.load_transcoders(args.transcoders), slt.load_model(GPT2, "cpu")
+    prompt = model.to_tokens(json.loads(Path(args.data).read_text().splitlines()[0])["text"])[
+        :, :32
+    ]
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        index = slt.index_features(model, transcoders, args.data, folder, max_tokens=args.tokens[0])
+        graph = slt.attribute(model, transcoders, prompt, max_nodes=500).with_cards(index)
+        file = graph.save(Path(folder, "graph")).with_name("report.html")
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        taken = timed(lambda: (tab.goto(file.as_uri()), tab.wait_for_selector(".node")))[1]
+        print(f"{graph}: {file.stat().st_size / 1e6:.1f} MB, {taken:.2f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["cost", "large", "dashboard"])
+    parser.add_argument("job", choices=["cost", "large", "dashboard", "page"])
     parser.add_argument("data", help="a corpus")
-    parser.add_argument("--transcoders", help="for cost and dashboard")
+    parser.add_argument("--transcoders", help="for all but large")
     parser.add_argument("--feature_batches", type=int, nargs="+", default=[256, 1024])
     parser.add_argument("--layers", type=int, nargs="+")
     parser.add_argument("--tokens", type=int, nargs="+", default=[50_000])
