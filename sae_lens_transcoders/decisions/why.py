@@ -80,7 +80,7 @@ def why(
     model: nn.Module,
     conversation: Any,
     token: str | int | None = None,
-    transcoders: Transcoders = (),
+    transcoders: Transcoders | None = None,
     *,
     turn: int | None = None,
     index: StoredIndex | None = None,
@@ -102,7 +102,7 @@ def why(
         max_nodes: Features in the graph; by default 16 to 200, and fewer on a longer prompt.
         progress: Show progress bars.
     """
-    replacement = ReplacementModel(model, transcoders or ())
+    replacement = ReplacementModel(model, () if transcoders is None else transcoders)
     adapter, transcoders = replacement.adapter, replacement.transcoders
     if index is not None:
         transcoders.require_some()

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import sae_lens_transcoders as slt
 
@@ -124,7 +125,7 @@ def chat_pairs():
 @pytest.mark.parametrize("name", ["granite", "granite4", "qwen3_5", "gpt2"])
 def test_a_dissection(name, kind, model_folder):
     model, plain = slt.load_model(model_folder(name), "cpu", model_class_name=kind), Plain(name)
-    model.tokenizer, pairs = tiny.tokenizer(), chat_pairs()
+    model.tokenizer, pairs = AutoTokenizer.from_pretrained(model_folder()), chat_pairs()
     contrast = slt.Contrast(model, pairs, TOKEN)
     vector = contrast.fit_vector(seen := contrast.observe(sweep=False), LAYER)
     found, (clean, corrupt) = slt.dissect(seen, vector, screen=False), sides(pairs, held_out=True)

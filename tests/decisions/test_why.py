@@ -48,7 +48,7 @@ def asking(request):
 
 def loaded(name, kind, device, model_folder):
     model = slt.load_model(model_folder(name), device, "float32", model_class_name=kind)
-    model.tokenizer = tiny.tokenizer()
+    model.tokenizer = AutoTokenizer.from_pretrained(model_folder())
     return model
 
 
