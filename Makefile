@@ -9,7 +9,7 @@ demo: .venv/installed
 
 test: .venv/installed .venv-tl3/installed
 	.venv/bin/pytest -n 2
-	.venv-tl3/bin/pytest -n 2 $(addprefix tests/,models transcoders replacement features graphs decisions)
+	.venv-tl3/bin/pytest -n 2 $(addprefix tests/,models transcoders replacement features graphs evaluation decisions)
 
 # On small real models, which it downloads.
 tutorials: .venv/installed

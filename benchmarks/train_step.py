@@ -19,6 +19,7 @@ from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training.calibration import Calibration
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.settings import RunSettings
+from sae_lens_transcoders.training.step import train_step
 from sae_lens_transcoders.training.trainer import Trainer
 
 
@@ -39,7 +40,7 @@ def ours(args):
         cfg = slt.ReLUTrainingTranscoderConfig(target_l0=args.k, **sizes)
     else:
         cfg = slt.TopKTrainingTranscoderConfig(k=args.k, **sizes)
-    module = TrainingTranscoder(cfg, whiten=True, device=args.device)
+    module = TrainingTranscoder(cfg, whiten=True, device=args.device, autocast=args.device != "cpu")
     calibration = Calibration(module, cfg.calibration_tokens, seed=0, start=None)
     while not calibration.has_enough:
         calibration.add(*batch(args))
@@ -51,7 +52,8 @@ def ours(args):
         lr=1e-6,  # so that ReLU stays at the L0 being timed
         autocast=args.device != "cpu",
     )
-    return Trainer(module, RunSettings.from_sae_lens(run)).step
+    trainer = Trainer(module, RunSettings.from_sae_lens(run))
+    return lambda x, y: train_step([trainer], [x], [y])
 
 
 def sparsify(args):
@@ -126,8 +128,8 @@ def main():
         times[name], peaks[name] = measure(build, args)
         peak = f", peak {peaks[name]:.2f} GB"
         print(f"{name:9} {times[name]:.4f} s, {times[name] / times['ours']:.2f} x ours{peak}")
-    state = 32 * args.d_sae * args.d_model / 1e9
-    print(f"ours beyond weights, gradients and Adam's state: {peaks['ours'] - state:.2f} GB")
+    state = 24 * args.d_sae * args.d_model / 1e9
+    print(f"ours beyond weights and Adam's state: {peaks['ours'] - state:.2f} GB")
     if args.json:
         print(json.dumps({"seconds": times, "peak_gb": peaks, "hardware": hardware(args.device)}))
 

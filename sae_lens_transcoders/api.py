@@ -14,7 +14,8 @@ from sae_lens_transcoders.decisions.contrast import Contrast
 from sae_lens_transcoders.decisions.logs import score_turns
 from sae_lens_transcoders.decisions.mechanism import dissect
 from sae_lens_transcoders.decisions.vector import Vector, add_vector
-from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
+from sae_lens_transcoders.evaluation.evaluate import SetEvaluation, evaluate
+from sae_lens_transcoders.evaluation.layers import Evaluation
 from sae_lens_transcoders.formats.conversion import convert, save_release
 from sae_lens_transcoders.formats.loading import load_transcoder, load_transcoders
 from sae_lens_transcoders.graphs.checking import intervene
@@ -46,6 +47,7 @@ from sae_lens_transcoders.report.pages import (
 )
 from sae_lens_transcoders.training.config import (
     BatchTopKTrainingTranscoderConfig,
+    JumpReLUTrainingTranscoderConfig,
     ReLUTrainingTranscoderConfig,
     TopKTrainingTranscoderConfig,
 )

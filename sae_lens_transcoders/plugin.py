@@ -40,7 +40,7 @@ from sae_lens_transcoders.replacement.model import ReplacementModel
 from sae_lens_transcoders.replacement.sites import Site
 from sae_lens_transcoders.training.config import CONFIGS, TrainingTranscoderConfig
 from sae_lens_transcoders.training.runner import TranscoderTrainingRunner
-from sae_lens_transcoders.transcoders.classes import CLASSES
+from sae_lens_transcoders.transcoders.classes import CLASSES, CrossLayer
 
 
 @functools.cache
@@ -172,6 +172,8 @@ def _wrap_add_sae(model_class: Any) -> None:
 
     @functools.wraps(add_sae)
     def add_sae_or_transcoder(model: Any, sae: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(sae, CrossLayer):
+            raise ValueError("A cross-layer transcoder's layers work together. Use `splice`.")
         if not is_ours(sae):
             return add_sae(model, sae, *args, **kwargs)
         replacement, metadata = ReplacementModel(model, sae), sae.cfg.metadata

@@ -13,6 +13,7 @@ import sae_lens_transcoders as slt
 
 from support import tiny
 from support.corpus import conversations, prose, write_jsonl
+from support.runs import watch_updates
 from support.truth import release_transcoder
 
 STORED = Path(__file__).parent / "stored"
@@ -53,16 +54,17 @@ def test_a_checkpoint_loads_and_its_next_step_is_adams(version):
     cfg = the_stored_run(resume_from_checkpoint=STORED / version / "checkpoint")
     runner, steps = sae_lens.LanguageModelSAETrainingRunner(cfg), []
     trainer = runner.trainers[1]
+    gradients = watch_updates(trainer)
     trainer.optimizer.register_step_post_hook(
         lambda *_: steps.append(
-            {n: (w.detach().clone(), w.grad.double()) for n, w in trainer.module.named_parameters()}
+            {n: w.detach().clone() for n, w in trainer.module.named_parameters()}
         )
     )
     runner.run()
     done = state["n_steps"]
     assert len(steps) == 8 - done > 0
-    for name, (weight, gradient) in steps[0].items():
-        moments = state["adam"][name]
+    for name, weight in steps[0].items():
+        moments, gradient = state["adam"][name], gradients[0][name]
         mean = (0.9 * moments["exp_avg"] + 0.1 * gradient) / (1 - 0.9 ** (done + 1))
         square = (0.999 * moments["exp_avg_sq"] + 0.001 * gradient**2) / (1 - 0.999 ** (done + 1))
         rate = cfg.lr * state["step_sizes"][name] / (1 + done / 32) ** 0.5

@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         ("inspect", _inspect, "describe a transcoder, or a folder of them"),
         ("convert", _convert, "write transcoders in another format"),
         ("preview", _preview, "show rows of data as the model will read them"),
-        ("eval", _eval, "measure a transcoder on one or more corpora"),
+        ("eval", _eval, "measure a transcoder, or a set, on one or more corpora"),
         ("why", _why, "explain why the model calls a tool, or does not, in one conversation"),
         ("turns", _turns, "score every assistant turn of a log"),
         ("fix", _fix, "sweep a vector or feature edits, and count the calls stopped and induced"),
@@ -124,6 +124,17 @@ def _eval(command: argparse.ArgumentParser) -> None:
         "--context_size", type=int, help="tokens per context (default: the transcoder's)"
     )
     command.add_argument("--no_losses", action="store_true", help="skip loss and KL (much faster)")
+    command.add_argument(
+        "--layer_losses",
+        action="store_true",
+        help="for a set, also splice each layer alone (two more passes for each)",
+    )
+    command.add_argument(
+        "--graph_prompts",
+        metavar="FILE",
+        help="rows of text or conversations; gives their graphs' mean replacement and completeness",
+    )
+    command.add_argument("--max_nodes", type=int, default=1024, help="features in each graph")
 
 
 def _explain(command: argparse.ArgumentParser) -> None:

@@ -31,6 +31,28 @@ _EVALUATION_ROWS = {
     "kl_spliced": "KL, transcoder spliced in",
     "kl_ablated": "KL, MLP zero-ablated",
 }
+_TOGETHER_ROWS = {
+    "loss_clean": "Loss, original model",
+    "loss_spliced": "Loss, all layers spliced in",
+    "kl_spliced": "KL, all layers spliced in",
+    "top_token_agreement": "Agreement on the top token",
+    "n_turns": "Turns of the assistant",
+    "call_rate_clean": "  share that call a tool, original model",
+    "call_rate_spliced": "  share that call a tool, spliced",
+    "call_agreement": "  agreement on whether to call",
+    "n_graphs": "Attribution graphs",
+    "replacement_score": "  mean replacement score",
+    "completeness_score": "  mean completeness score",
+}
+_LAYER_COLUMNS = {
+    "layer": "Layer",
+    "n_tokens": "Tokens",
+    "variance_explained": "Variance explained",
+    "l0": "L0",
+    "silent_features": "Never fired",
+    "loss_spliced": "Loss, spliced alone",
+    "kl_spliced": "KL, spliced alone",
+}
 
 
 def print_json(value: Any) -> None:
@@ -62,6 +84,25 @@ def print_evaluations(columns: Sequence[dict[str, Any]]) -> None:
         ["", *(column["data"] for column in columns)],
         (row for row in rows if any(value is not None for value in row[1:])),
     )
+
+
+def print_set_evaluations(results: Sequence[dict[str, Any]]) -> None:
+    """Print each source's layers, and then one column for each with all layers together."""
+    for result in results:
+        keys = [key for key in _LAYER_COLUMNS if result["layers"][0][key] is not None]
+        print(_cell(result["data"]))
+        rows = ([layer[key] for key in keys] for layer in result["layers"])
+        print_table([_LAYER_COLUMNS[key] for key in keys], rows)
+    together = [
+        [label, *(result["together"][key] for result in results)]
+        for key, label in _TOGETHER_ROWS.items()
+        if any(
+            r["together"][key] if key.startswith("n_") else r["together"][key] is not None
+            for r in results
+        )
+    ]
+    if together:
+        print_table(["All layers together", *(result["data"] for result in results)], together)
 
 
 def print_explanation(result: Any) -> None:

@@ -5,10 +5,12 @@ difference in activation, times the margin's mean gradient on the two prompts al
 
 With u the vector's direction and s the residual multiplier, a feature's difference in mean
 activation is delta, its write along the vector is beta = s <W_dec[f], u>, and its part in the
-vector is kappa = delta x beta (Gong et al., arXiv 2610.09624).
+vector is kappa = delta x beta (Gong et al., arXiv 2610.09624). A cross-layer feature's effect sums
+over all of its writes, and its beta over its own layer's and the others before the vector.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from sae_lens_transcoders.decisions.branches import Part
 from sae_lens_transcoders.decisions.contrast import Observation
 from sae_lens_transcoders.decisions.vector import Vector
 from sae_lens_transcoders.ops.sparse import Pattern
+from sae_lens_transcoders.transcoders.classes import CrossLayer
 from sae_lens_transcoders.transcoders.sae_lens_formula import formula_of
 from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
@@ -43,7 +46,6 @@ class Write(NamedTuple):
     """(d_sae,): each feature's write for an activation of one"""
 
 
-@torch.no_grad()
 def split_write(
     transcoder: Transcoders,
     x: Tensor,
@@ -57,15 +59,20 @@ def split_write(
     x and y are (tokens, d_model), and `direction` is (d_model,), in the residual stream.
     `residual_scale` is what the model multiplies y by as it adds it there. A set needs `layer`.
     """
+    if isinstance(own := _only(transcoder, layer), CrossLayer):
+        raise ValueError("Several layers' features write to this MLP. `Attribution` splits it.")
+    return _own_write(own, x, y, residual_scale * direction.float().cpu())
+
+
+def _along(readout: Tensor, rows: Tensor) -> Tensor:
+    return torch.cat([part.float() @ readout.to(part.device) for part in rows.split(8192)]).cpu()
+
+
+@torch.no_grad()
+def _own_write(transcoder: Transcoder, x: Tensor, y: Tensor, readout: Tensor) -> Write:
+    """What earlier layers' features write here is part of its error."""
     x, y = x.flatten(0, -2), y.flatten(0, -2)
-    formula = formula_of(_only(transcoder, layer), hooks=False)
-    readout = residual_scale * direction.float().cpu()
-
-    def along(rows: Tensor) -> Tensor:
-        return torch.cat(
-            [part.float() @ readout.to(part.device) for part in rows.split(8192)]
-        ).cpu()
-
+    formula, along = formula_of(transcoder, hooks=False), partial(_along, readout)
     activations, predicted, bias_and_skip = torch.zeros(len(formula.W_dec)), 0.0, 0.0
     for part in formula.chunks(x):
         code, share = formula.encode(part), len(part) / len(x)
@@ -134,13 +141,15 @@ class Attribution:
         self.transcoders = TranscoderSet.of(transcoders)
         vector.require_own_model(seen.contrast.adapter)
         seen.contrast.require_observed(self.transcoders)
+        readout, self._vector_layer = scale * vector.direction.float().cpu(), vector.layer
         self._writes = {
             layer: [
-                split_write(transcoder, side.x[:, layer], side.y[:, layer], vector.direction, scale)
+                _own_write(transcoder, side.x[:, layer], side.y[:, layer], readout)
                 for side in (seen.clean, seen.corrupt)
             ]
             for layer, transcoder in zip(self.transcoders.layers, self.transcoders, strict=True)
         }
+        self._betas = {layer: self._betas_of(layer, readout) for layer in self._writes}
         self.layers = [self._shares(layer) for layer in self._writes]
         seen = seen.contrast.differentiated(seen, self.transcoders.layers)
         self._gap = float((seen.clean.scores.margin - seen.corrupt.scores.margin).sum()) or 1.0
@@ -183,25 +192,35 @@ class Attribution:
         change = (clean - corrupt).coalesce()
         (pairs, features), values = change.indices(), change.values()
         used, columns = features.unique(return_inverse=True)
-        rows, gradient = (
-            formula.decoder_rows(used).float(),
-            _mean_gradient(seen, Part("mlp", layer)),
-        )
-        slopes = Pattern(pairs, columns, (len(gradient), len(used))).sample(gradient.to(rows), rows)
+        pattern = Pattern(pairs, columns, (len(change), len(used)))
+        slopes, squares = torch.zeros_like(values), values.new_zeros(len(used))
+        for into, rows in self.transcoders.writes(layer, used):
+            slopes += pattern.sample(_mean_gradient(seen, Part("mlp", into)).to(rows), rows)
+            squares += rows.square().sum(1)
         effects, lengths = (
             values.new_zeros(len(formula.W_dec)).index_add_(0, features, own).cpu()
-            for own in (values * slopes / self._gap, values.abs() * rows.norm(dim=1)[columns])
+            for own in (values * slopes / self._gap, values.abs() * squares.sqrt()[columns])
         )
         return effects, lengths
 
-    def _kappa(self, layer: int) -> Tensor:
+    @torch.no_grad()
+    def _betas_of(self, layer: int, readout: Tensor) -> dict[int, Tensor]:
+        """By the layer written to. In later layers, only features that fired get theirs."""
         clean, corrupt = self._writes[layer]
-        return clean.features - corrupt.features
+        used = ((clean.activations != 0) | (corrupt.activations != 0)).nonzero()[:, 0]
+        betas, device = {layer: clean.beta}, self.transcoders.at(layer).device
+        for into in self.transcoders.writes_to(layer)[1:]:
+            rows = self.transcoders.decoder_rows(layer, used.to(device), into)
+            betas[into] = torch.zeros_like(clean.beta).index_copy_(0, used, _along(readout, rows))
+        return betas
 
     def _shares(self, layer: int) -> LayerShares:
-        (clean, corrupt), kappa = self._writes[layer], self._kappa(layer)
-        write, error = clean.total - corrupt.total, clean.error - corrupt.error
-        delta = clean.activations - corrupt.activations
+        (clean, corrupt), sources = self._writes[layer], self.transcoders.sources_of(layer)
+        deltas = [self._writes[n][0].activations - self._writes[n][1].activations for n in sources]
+        kappas = [own * self._betas[n][layer] for n, own in zip(sources, deltas, strict=True)]
+        delta, kappa = torch.cat(deltas), torch.cat(kappas)
+        write = clean.total - corrupt.total
+        error = clean.error - corrupt.error - sum(float(own.sum()) for own in kappas[:-1])
         return LayerShares(
             layer,
             write,
@@ -215,7 +234,8 @@ class Attribution:
 
     def _feature(self, layer: int, number: int) -> Feature:
         clean, corrupt = (float(write.activations[number]) for write in self._writes[layer])
-        delta, beta = clean - corrupt, float(self._writes[layer][0].beta[number])
+        delta, end = clean - corrupt, max(layer + 1, self._vector_layer)
+        beta = sum(float(own[number]) for into, own in self._betas[layer].items() if into < end)
         effect = float(self.effects[layer][number])
         role = "opposed" if effect * self._gap <= 0 else "driver" if delta > 0 else "suppressor"
         return Feature(layer, number, clean, corrupt, delta, beta, delta * beta, role, effect)

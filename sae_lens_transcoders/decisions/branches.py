@@ -212,7 +212,9 @@ class Tail:
                     mask = torch.zeros(y.shape[:2], dtype=torch.bool)
                     mask[row, -1] = True
                     state.edit(edit, mask)
-            return forward_pass.write(state, site.layer, y)
+            for source in replacement.sources(forward_pass, site.layer):
+                y = forward_pass.write(source, site.layer, y)
+            return y
 
         with ExitStack() as stack:
             for layer, block in enumerate(model.block_modules):
@@ -253,7 +255,6 @@ def adding(values: Tensor) -> Edit:
 
 def linear_site(replacement: ReplacementModel, layer: int) -> Site:
     """The transcoder's site, if its output reaches the residual stream as other MLPs' y does."""
-    replacement.transcoders.require_per_layer()
     site = replacement.writing_site(layer)
     if site.write != site.block.normed_y or site.gain != 1:
         raise ValueError(

@@ -100,4 +100,5 @@ class Checks:
     @torch.no_grad()
     def _norm(self, feature: Feature) -> float:
         number = slice(feature.feature, feature.feature + 1)
-        return float(self._transcoders.formula(feature.layer).decoder_rows(number).float().norm())
+        writes = self._transcoders.writes(feature.layer, number)
+        return float(torch.cat([rows for _, rows in writes]).norm())

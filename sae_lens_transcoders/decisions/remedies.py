@@ -59,7 +59,7 @@ class FeatureFix:
 
     def variants(self, trace: Trace, strength: float, n_controls: int) -> list[Variant]:
         """The fix, and then random pushes of the lengths that it has on this turn."""
-        edits, controls = {}, [dict[Part, Callable[[Tensor], Tensor]]() for _ in range(n_controls)]
+        edits, writes = {}, dict[int, Tensor]()
         for layer, numbers in self._numbers.items():
             formula = self._transcoders.formula(layer, hooks=False)
             change = strength * self._offsets(layer)
@@ -67,7 +67,10 @@ class FeatureFix:
             if self._amounts is None:
                 edits[layer] = FeatureEdit(numbers, 1 + change, torch.zeros(()))
                 change = change * formula.activations(trace.x[layer, -1:], numbers)[0].cpu()
-            write = change.float() @ formula.decoder_rows(numbers).float().cpu()
+            for into, rows in self._transcoders.writes(layer, numbers):
+                writes[into] = writes.get(into, 0) + change.float() @ rows.cpu()
+        controls = [dict[Part, Callable[[Tensor], Tensor]]() for _ in range(n_controls)]
+        for layer, write in writes.items():
             for control, push in zip(controls, random_like(write, n_controls, layer), strict=True):
                 control[Part("mlp", layer)] = adding(push * (1 if strength > 0 else -1))
         return [Variant(features=edits), *(Variant(parts=control) for control in controls)]

@@ -1,16 +1,17 @@
-"""The tokens that decoder rows promote and suppress directly, through the final norm alone."""
+"""The tokens that features promote and suppress directly, through the final norm alone."""
 
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.models.adapter import ModelAdapter, device_of
-from sae_lens_transcoders.replacement.sites import Site
+from sae_lens_transcoders.ops.select import top_k
+from sae_lens_transcoders.replacement.model import ReplacementModel
 
 N_TOKENS = 8
-_MAX_LOGITS, _GROUP = 2**24, 64
+_MAX_LOGITS = 2**24
 
 
 class Lens(NamedTuple):
@@ -22,10 +23,11 @@ class Lens(NamedTuple):
     suppressed: Tensor
 
 
-def logit_lens(model: ModelAdapter, site: Site, rows: Tensor) -> Lens:
+def logit_lens(replacement: ReplacementModel, layer: int, features: Tensor) -> Lens:
+    model = replacement.adapter
     n_at_once, parts = max(256, _MAX_LOGITS // model.vocabulary_size), []
-    for part in rows.split(n_at_once):
-        effects = _logit_effects(model, site, part)
+    for part in features.split(n_at_once):
+        effects = _logit_effects(model, _in_the_stream(replacement, layer, part))
         mean = effects.mean(1, keepdim=True)
         spread = effects.sub_(mean).norm(dim=1, keepdim=True) / effects.shape[1] ** 0.5
         largest, promoted = _largest(effects)
@@ -34,24 +36,33 @@ def logit_lens(model: ModelAdapter, site: Site, rows: Tensor) -> Lens:
 
 
 def _largest(effects: Tensor) -> tuple[Tensor, Tensor]:
-    """`topk`, searching only the groups with the largest maxima, and the rest that fills none."""
-    n_groups, places = effects.shape[1] // _GROUP, torch.arange(effects.shape[1]).to(effects.device)
-    maxima = effects[:, : n_groups * _GROUP].unflatten(1, (n_groups, _GROUP)).amax(2)
-    groups = maxima.topk(min(N_TOKENS, n_groups)).indices
-    inside = (groups[:, :, None] * _GROUP + torch.arange(_GROUP).to(places)).flatten(1)
-    candidates = torch.cat([inside, places[n_groups * _GROUP :].expand(len(effects), -1)], 1)
-    values, best = effects.gather(1, candidates).topk(N_TOKENS)
-    return values, candidates.gather(1, best)
+    values, tokens = top_k(effects, N_TOKENS)
+    values, order = values.sort(descending=True)
+    return values, tokens.gather(1, order)
 
 
-def _logit_effects(model: ModelAdapter, site: Site, rows: Tensor) -> Tensor:
+def _in_the_stream(replacement: ReplacementModel, layer: int, features: Tensor) -> Tensor:
+    """(features, d_model): the direction of all that they write."""
+    site, total = replacement.site(layer), torch.zeros(())
+    for into, rows in replacement.transcoders.writes(layer, features):
+        norm = replacement.adapter.block(into).output_norm if site.write == site.block.y else None
+        if norm is not None:
+            normed = norm(_scaled(rows, norm))[0].to(rows)
+            rows = normed * rows.norm(dim=1, keepdim=True)
+        total = total + rows
+    return total
+
+
+def _scaled(rows: Tensor, module: nn.Module) -> Tensor:
+    """As a batch for the module. The scale keeps a norm's epsilon out of the result."""
+    weight = next(module.parameters(), rows)
+    return (10 * F.normalize(rows, dim=1))[None].to(device_of(module), weight.dtype)
+
+
+def _logit_effects(model: ModelAdapter, rows: Tensor) -> Tensor:
     """(features, vocabulary), up to a positive factor for each."""
     unembed = model.unembedding
-    # The zero row measures the biases. The scale keeps the norm's epsilon out of it.
-    inputs = F.pad(10 * F.normalize(rows.float(), dim=1), (0, 0, 1, 0))
-    inputs = inputs[None].to(device_of(unembed), next(unembed.parameters()).dtype)
-    if site.block.output_norm is not None and site.write == site.block.y:
-        inputs = site.block.output_norm(inputs).to(inputs)
+    inputs = _scaled(F.pad(rows, (0, 0, 1, 0)), unembed)  # the zero row measures the biases
     # The unembedding may have rows to spare.
     logits = unembed(model.final_norm(inputs))[0, :, : len(model.tokenizer)].float()
     return logits[1:].sub_(logits[0])

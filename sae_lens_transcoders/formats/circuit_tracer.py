@@ -17,7 +17,7 @@ from sae_lens_transcoders.formats.metadata import site_metadata
 from sae_lens_transcoders.formats.stored import NOTE, StoredTranscoder, compact, map_safetensors
 from sae_lens_transcoders.models.hook_names import bridge_hooks, layer_named, names_mlp_site
 
-CONFIG = "config.yaml"
+CONFIG, KIND = "config.yaml", "transcoder_set"
 _HOOK_KEYS = "feature_input_hook", "feature_output_hook"
 _BY_FEATURE = "W_enc", "b_enc", "W_dec"
 _THRESHOLD = "activation_function.threshold"
@@ -35,40 +35,46 @@ def layer_in_name(file: Path) -> int | None:
 def read(file: Path) -> StoredTranscoder:
     if (layer := layer_in_name(file)) is None:
         raise ValueError("only circuit-tracer's layer_<i>.safetensors is read without its folder")
-    config = read_set_config(file.parent)
+    config = read_set_config(file.parent, KIND)
     tensors, noted = map_safetensors(file)
     k = _top_k(config, tensors)
     if (threshold := tensors.pop(_THRESHOLD, None)) is not None:
         if k or config.get("activation") == "relu":
             raise ValueError("it has a threshold, but its activation is not JumpReLU")
-        if not threshold.is_floating_point() or (threshold < 0).any():
-            raise ValueError(
-                "its threshold is negative, and SAELens's JumpReLU keeps no such values"
-            )
+        require_usable_threshold(threshold)
         is_shared = not threshold.ndim and "b_enc" in tensors
         tensors["threshold"] = threshold.expand_as(tensors["b_enc"]) if is_shared else threshold
     elif str(config.get("activation")).startswith("jump"):
         raise ValueError(f"its activation is {config['activation']}, but it has no threshold")
     if is_padded := bool(noted) and _has_blanks(tensors, k):
         tensors |= {name: tensors[name][:-k] for name in _BY_FEATURE}
-    is_signed = k > 0 and not is_padded
+    metadata = metadata_of(config, layer, noted)
+    return StoredTranscoder(tensors, metadata, k, signed=k > 0 and not is_padded)
+
+
+def metadata_of(config: dict[str, Any], layer: int, noted: dict[str, Any]) -> dict[str, Any]:
     facts = noted | {"model_name": config.get("model_name")}
     x_name, y_name = (f"blocks.{layer}.{config[key]}" for key in _HOOK_KEYS)
     if (x_name, y_name) == bridge_hooks(layer):
-        return StoredTranscoder(tensors, site_metadata(layer, **facts), k, signed=is_signed)
-    metadata = SAEMetadata(hook_name=x_name, hook_name_out=y_name, **facts).to_dict()
-    return StoredTranscoder(tensors, metadata, k, signed=is_signed)
+        return site_metadata(layer, **facts)
+    return SAEMetadata(hook_name=x_name, hook_name_out=y_name, **facts).to_dict()
 
 
-def read_set_config(folder: Path) -> dict[str, Any]:
+def require_usable_threshold(threshold: Tensor) -> None:
+    if not threshold.is_floating_point() or (threshold < 0).any():
+        raise ValueError("its threshold is negative, and SAELens's JumpReLU keeps no such values")
+
+
+def read_set_config(folder: Path, *kinds: str) -> dict[str, Any]:
     if not (folder / CONFIG).exists():
         raise ValueError(f"there is no {CONFIG} beside it, to give its hooks and its activation")
     config = read_config(folder / CONFIG)
-    if (kind := config.get("model_kind")) != "transcoder_set":
-        raise ValueError(f"its model_kind is {kind}, not transcoder_set")
+    if (kind := config.get("model_kind")) not in kinds:
+        raise ValueError(f"its model_kind is {kind}, not {' or '.join(kinds)}")
     if "transcoders" in config:
         raise ValueError(
-            f"its {CONFIG} points to files elsewhere; SAELens's own releases have Gemma Scope's"
+            f"its {CONFIG} points to files elsewhere. SAELens's own releases have Gemma Scope's; "
+            "for a cross-layer one, name its folder in Google's repository, which starts with clt/"
         )
     for key in _HOOK_KEYS:
         if not isinstance(config.get(key), str):
@@ -87,7 +93,8 @@ def _top_k(config: dict[str, Any], tensors: dict[str, Tensor]) -> int:
     return k
 
 
-def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
+def set_config(transcoders: Sequence[StoredTranscoder]) -> dict[str, Any]:
+    """The one config of all layers. Refuses a set that circuit-tracer would not take."""
     configs = [_config(stored) for stored in transcoders]
     if (layers := [stored.layer for stored in transcoders]) != list(range(len(layers))):
         raise ValueError(
@@ -100,13 +107,18 @@ def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     ]
     if any(form != forms[0] for form in forms):
         raise ValueError("all of a set must share their model, site, width, k and skip connection")
+    return configs[0]
+
+
+def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
+    config = set_config(transcoders)
     if transcoders[0].k:
         warnings.warn(
             "circuit-tracer reads TopK as ReLU from its cache folder. Load this set from a hub "
             "repository, or with its `load_transcoder_set`, giving `activation` and `k`.",
             stacklevel=1,
         )
-    (folder / CONFIG).write_text(yaml.safe_dump(configs[0]))
+    (folder / CONFIG).write_text(yaml.safe_dump(config))
     for stored in transcoders:
         tensors = dict(stored.tensors)
         if stored.k and not stored.signed:
@@ -140,7 +152,7 @@ def _config(stored: StoredTranscoder) -> dict[str, Any]:
         raise ValueError(f"it maps {names[0]} to {names[1]}, which are not hooks of one layer")
     return {
         "model_name": str(metadata["model_name"]),
-        "model_kind": "transcoder_set",
+        "model_kind": KIND,
         **{key: str(name).removeprefix(start) for key, name in zip(_HOOK_KEYS, names, strict=True)},
         **({"activation": "topk", "k": stored.k} if stored.k else {}),
     }

@@ -7,14 +7,20 @@ from typing import Any, Literal
 from sae_lens import Transcoder
 
 from sae_lens_transcoders.files import require_empty, staged
-from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
+from sae_lens_transcoders.formats import (
+    circuit_tracer,
+    circuit_tracer_clt,
+    release,
+    sae_lens_folder,
+    sparsify,
+)
 from sae_lens_transcoders.formats.loading import read
 from sae_lens_transcoders.formats.locating import Listed, locate
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
 from sae_lens_transcoders.formats.stored import StoredTranscoder
 from sae_lens_transcoders.models.identity import ModelIdentity
 from sae_lens_transcoders.privacy import public_settings
-from sae_lens_transcoders.transcoders.metadata import layer_of, require_own_decoder
+from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of, require_own_decoder
 from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
 Format = Literal["sae_lens", "release", "sparsify", "circuit_tracer"]
@@ -23,6 +29,10 @@ _WRITERS = {
     "release": release.write,
     "sparsify": sparsify.write,
     "circuit_tracer": circuit_tracer.write,
+}
+_CROSS_LAYER_WRITERS = {
+    "sae_lens": sae_lens_folder.write,
+    "circuit_tracer": circuit_tracer_clt.write,
 }
 
 
@@ -55,11 +65,14 @@ def convert(
     found = _read_all(source, layer, k)
     try:
         transcoders = [_of_model(stored, model, to) for stored in found]
+        is_cross_layer = any(cross_layers(stored.metadata) for stored in transcoders)
+        if is_cross_layer and to not in _CROSS_LAYER_WRITERS:
+            raise ValueError("it is cross-layer, which only sae_lens and circuit_tracer can hold")
         if is_file:
             release.write_file(destination, transcoders)
         else:
             with staged(destination) as stage:
-                _WRITERS[to](stage, transcoders)
+                (_CROSS_LAYER_WRITERS if is_cross_layer else _WRITERS)[to](stage, transcoders)
     except ValueError as error:
         name = source if isinstance(source, str | Path) else "this transcoder"
         raise ValueError(f"Cannot write {name} as {to}: {str(error).rstrip('.')}.") from None

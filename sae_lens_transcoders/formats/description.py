@@ -9,6 +9,7 @@ from sae_lens_transcoders.formats.loading import read
 from sae_lens_transcoders.formats.locating import OnDisk, Place, locate
 from sae_lens_transcoders.formats.release import top_level_keys
 from sae_lens_transcoders.formats.stored import StoredTranscoder
+from sae_lens_transcoders.transcoders.metadata import cross_layers
 
 
 def describe(
@@ -39,6 +40,8 @@ def _description(place: Place, stored: StoredTranscoder) -> dict[str, Any]:
         },
         "hooks": {"x": metadata.get("hook_name"), "y": metadata.get("hook_name_out")},
     }
+    if layers := cross_layers(metadata):
+        description["writes_to_layers"] = layers[layers.index(stored.layer or 0) :]
     if isinstance(place, OnDisk) and kind == "release":
         description["top_level_keys"] = top_level_keys(place.path)
     return description

@@ -9,13 +9,19 @@ from typing import Any, NamedTuple
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME
 
-from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
+from sae_lens_transcoders.formats import (
+    circuit_tracer,
+    circuit_tracer_clt,
+    gemma_scope,
+    release,
+    sparsify,
+)
 from sae_lens_transcoders.models.hook_names import bridge_hooks, mlp_modules, site_id
 
 _NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*?))?/?(?:@(.+))?")
 _WEIGHT_FILES = (".pt", ".safetensors")
 FOLDER_FILES = (SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, sparsify.WEIGHTS)
-_SET_FILES = (sparsify.RUN_CONFIG, circuit_tracer.CONFIG)
+_SET_FILES = sorted({sparsify.RUN_CONFIG, circuit_tracer.CONFIG, gemma_scope.CONFIG})
 ALL_LAYERS = ("[0-9]", "[0-9]" * 2, "[0-9]" * 3)
 """Not `*`, which would match across folders too."""
 
@@ -59,7 +65,8 @@ class HubPath(NamedTuple):
         paths = [here, *(home / name for home in (here, *here.parents[:2]) for name in _SET_FILES)]
         folders = [here]
         for n in layers:
-            paths += [here / release.file_name(n), here / circuit_tracer.file_name(n)]
+            names = [layout.file_name(n) for layout in (release, circuit_tracer, gemma_scope)]
+            paths += [here / name for name in (*names, *circuit_tracer_clt.file_names(n))]
             folders += [here / name for name in (site_id(n), bridge_hooks(n)[0], *mlp_modules(n))]
         paths += [folder / name for folder in folders for name in FOLDER_FILES]
         return list(map(str, paths))

@@ -12,13 +12,21 @@ from sae_lens import SAE, Transcoder
 from sae_lens.util import dtype_to_str, str_to_dtype
 from torch import Tensor
 
-from sae_lens_transcoders.formats import circuit_tracer, release, sae_lens_folder, sparsify
+from sae_lens_transcoders.formats import (
+    circuit_tracer,
+    circuit_tracer_clt,
+    gemma_scope,
+    release,
+    sae_lens_folder,
+    sparsify,
+)
 from sae_lens_transcoders.formats.catalog import catalog
 from sae_lens_transcoders.formats.hub import HubPath, is_in_cache
 from sae_lens_transcoders.formats.locating import Listed, OnDisk, Place, locate
 from sae_lens_transcoders.formats.stored import StoredTranscoder, assemble, placed
 from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.privacy import public_settings
+from sae_lens_transcoders.transcoders.classes import CrossLayer
 from sae_lens_transcoders.transcoders.metadata import layer_of
 from sae_lens_transcoders.transcoders.sae_lens_formula import is_known_class
 from sae_lens_transcoders.transcoders.sets import TranscoderSet
@@ -37,9 +45,9 @@ def load_transcoder(
 
     Args:
         source: An SAELens folder (such as a run's output or a checkpoint), a release `.pt` file,
-            a sparsify checkpoint, a circuit-tracer set or a folder of several, on disk or on the
-            hub as "ORG/REPO[/PATH][@REVISION]"; or a released id, SAELens's own included, such as
-            "mi4toolcalling-qwen35-9b/blocks.26.mlp".
+            a sparsify checkpoint, a circuit-tracer set, Gemma Scope 2's cross-layer files or a
+            folder of several, on disk or on the hub as "ORG/REPO[/PATH][@REVISION]"; or a released
+            id, SAELens's own included, such as "mi4toolcalling-qwen35-9b/blocks.26.mlp".
         device: Where the weights go.
         dtype: By default the saved one for an SAELens folder, and otherwise float32.
         layer: Picks one of several, or names the layer of a file that does not say.
@@ -62,7 +70,8 @@ def load_transcoders(
 ) -> TranscoderSet:
     """All that a source holds, or some `layers`. The other arguments are `load_transcoder`'s.
 
-    The files are checked now, but a layer's weights are read only when it is first used.
+    The files are checked now, but a layer's weights are read only when it is first used. A
+    cross-layer transcoder's later decoders stay in their files, and only used rows are read.
     """
     device, loaders = usable_device(device), {}
     for asked in [None] if layers is None else layers:
@@ -86,7 +95,7 @@ def _opened(
     dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
     if isinstance(place, Listed):
         return place.layer, partial(_load_listed, place, device, dtype, layer, k)
-    copy, versions = not (mmap or is_in_cache(place.path)), _file_versions(place.path)
+    copy, versions = not (mmap or is_in_cache(place.path)), _file_versions(place)
     if place.format == "sae_lens":
         with _naming(place):
             skeleton, config, tensors = sae_lens_folder.open_folder(place.path)
@@ -98,17 +107,24 @@ def _opened(
         layer, parts = stored.layer, partial(stored.for_loading, device, dtype, copy)
 
     def load() -> Transcoder:
-        # A mapping outlives a file that is deleted or replaced, but not one that is written over.
-        if any(versions.get(file, now) != now for file, now in _file_versions(place.path).items()):
-            raise ValueError(f"{place} has been written over since it was opened. Load it again.")
-        return assemble(*parts())
+        (require_unchanged := partial(_require_unchanged, place, versions))()
+        transcoder = assemble(*parts())
+        if isinstance(transcoder, CrossLayer):
+            transcoder.guard_mapping(require_unchanged)
+        return transcoder
 
     return layer, load
 
 
-def _file_versions(path: Path) -> dict[int, tuple[int, int]]:
-    stats = (file.stat() for file in [path, *path.glob("*.safetensors")] if file.is_file())
+def _file_versions(place: OnDisk) -> dict[int, tuple[int, int]]:
+    stats = (file.stat() for file in place.weight_files if file.is_file())
     return {stat.st_ino: (stat.st_mtime_ns, stat.st_size) for stat in stats}
+
+
+def _require_unchanged(place: OnDisk, versions: dict[int, tuple[int, int]]) -> None:
+    """A mapping outlives a file that is deleted or replaced, but not one that is written over."""
+    if any(versions.get(file, now) != now for file, now in _file_versions(place).items()):
+        raise ValueError(f"{place} has been written over since it was opened. Load it again.")
 
 
 def _load_listed(
@@ -136,6 +152,10 @@ def read(place: Place, layer: int | None = None, k: int | None = None) -> Stored
                 stored = sparsify.read(place.path, layer)
             case "circuit_tracer":
                 stored = circuit_tracer.read(place.path)
+            case "circuit_tracer_clt":
+                stored = circuit_tracer_clt.read(place.path)
+            case "gemma_scope":
+                stored = gemma_scope.read(place.path)
             case _:
                 stored = sae_lens_folder.read(place.path)
         _require_as_asked(stored.layer, layer, stored.k, k)

@@ -9,7 +9,13 @@ from typing import NamedTuple, TypeVar
 from sae_lens.constants import SAE_CFG_FILENAME
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 
-from sae_lens_transcoders.formats import circuit_tracer, release, sparsify
+from sae_lens_transcoders.formats import (
+    circuit_tracer,
+    circuit_tracer_clt,
+    gemma_scope,
+    release,
+    sparsify,
+)
 from sae_lens_transcoders.formats.catalog import (
     OUR_LOADER,
     Released,
@@ -32,7 +38,17 @@ class OnDisk(NamedTuple):
     def format(self) -> str:
         if self.path.is_dir():
             return "sparsify" if (self.path / sparsify.WEIGHTS).exists() else "sae_lens"
+        if gemma_scope.layer_in_name(self.path) is not None:
+            return "gemma_scope"
+        if circuit_tracer_clt.layer_in_name(self.path) is not None:
+            return "circuit_tracer_clt"
         return "circuit_tracer" if self.path.suffix.lower() == ".safetensors" else "release"
+
+    @property
+    def weight_files(self) -> list[Path]:
+        if self.format == "circuit_tracer_clt":
+            return [self.path, circuit_tracer_clt.decoder_file(self.path)]
+        return [self.path, *self.path.glob("*.safetensors")]
 
     def __str__(self) -> str:
         return str(self.path)
@@ -97,7 +113,7 @@ def on_disk(path: Path, layer: int | None = None, several: bool = False) -> list
         _refuse_other_sets(path)
         raise ValueError(
             f"{path} holds no transcoder: no {SAE_CFG_FILENAME}, blocks.<N>.mlp, layers.<N>.mlp, "
-            "transcoder_layer<N>.pt or layer_<N>.safetensors."
+            "transcoder_layer<N>.pt, or layer_<N>, W_enc_<N> or params_layer_<N>.safetensors."
         )
     return [OnDisk(one, released_at(one)) for one in _chosen(str(path), found, layer, several)]
 
@@ -110,9 +126,10 @@ def transcoders_in(folder: Path) -> list[tuple[int, Path]]:
 
 def _layer_in_name(entry: Path) -> int | None:
     if entry.is_dir():
-        layers = layer_named(entry.name.lower()), layer_of_module(entry.name.lower())
+        layers = [layer_named(entry.name.lower()), layer_of_module(entry.name.lower())]
     else:
-        layers = release.layer_in_name(entry), circuit_tracer.layer_in_name(entry)
+        layouts = release, circuit_tracer, circuit_tracer_clt, gemma_scope
+        layers = [layout.layer_in_name(entry) for layout in layouts]
     return next((layer for layer in layers if layer is not None), None)
 
 
@@ -123,7 +140,7 @@ def _is_one(folder: Path) -> bool:
 def _refuse_other_sets(folder: Path) -> None:
     if (folder / circuit_tracer.CONFIG).exists():
         try:
-            circuit_tracer.read_set_config(folder)
+            circuit_tracer.read_set_config(folder, circuit_tracer.KIND, circuit_tracer_clt.KIND)
         except ValueError as error:
             raise ValueError(f"Cannot load {folder}: {error}.") from None
 

@@ -24,6 +24,8 @@ from sae_lens_transcoders.formats.stored import (
 )
 from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.privacy import public_settings
+from sae_lens_transcoders.transcoders.classes import CrossLayer
+from sae_lens_transcoders.transcoders.metadata import CROSS_LAYER
 
 _HOOK_KEYS = "hook_name", "hook_name_out"
 
@@ -45,7 +47,12 @@ def open_folder(folder: Path) -> tuple[Transcoder, dict[str, Any], dict[str, Ten
         if not all(isinstance(config["metadata"].get(key), str | None) for key in _HOOK_KEYS):
             raise ValueError("its hook names are not text")
         config["metadata"] = public_settings(with_revision(config["metadata"], folder))
-        return assemble(config, placed(weights, config, copy=False)), config, weights
+        skeleton = assemble(config, placed(weights, config, copy=False))
+        if isinstance(skeleton, CrossLayer) != (CROSS_LAYER in config["metadata"]):
+            raise ValueError("its architecture and its metadata disagree on being cross-layer")
+        if isinstance(skeleton, CrossLayer):  # whose later decoders SAELens has not checked
+            StoredTranscoder.of(skeleton, weights)
+        return skeleton, config, weights
     except (AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"its config does not fit ({type(error).__name__}: {error})") from None
 

@@ -11,7 +11,7 @@ from sae_lens import SAE, Transcoder
 from sae_lens.registry import SAE_CLASS_REGISTRY
 from sae_lens.util import str_to_dtype
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from sae_lens_transcoders.files import refuse_lfs_pointer, require_known_version
 from sae_lens_transcoders.formats.metadata import FORMAT_KEY, FORMAT_VERSION, config_dict
@@ -19,8 +19,13 @@ from sae_lens_transcoders.models.hook_names import names_mlp_site, writes_raw_ou
 from sae_lens_transcoders.models.identity import IDENTITY_KEYS
 from sae_lens_transcoders.models.loading import hub_name, load_config
 from sae_lens_transcoders.ops.select import TopK
-from sae_lens_transcoders.transcoders.classes import SPARSE_PREFIX
-from sae_lens_transcoders.transcoders.metadata import layer_in
+from sae_lens_transcoders.transcoders.classes import CROSS_LAYER_PREFIX, SPARSE_PREFIX
+from sae_lens_transcoders.transcoders.metadata import (
+    CROSS_LAYER,
+    CROSS_LAYER_VERSION,
+    cross_layers,
+    layer_in,
+)
 from sae_lens_transcoders.transcoders.sae_lens_formula import (
     activation_of,
     is_known_class,
@@ -47,7 +52,9 @@ class StoredTranscoder:
     """Weights and metadata. The tensors are memory-mapped if possible, and so not yet read."""
 
     tensors: dict[str, Tensor]
-    """`W_enc` (F, d), `b_enc`, `W_dec` (F, d), `b_dec`, and optionally `threshold` and `W_skip`."""
+    """`W_enc` (F, d), `b_enc`, `W_dec` (F, d), `b_dec`, and optionally `threshold` and `W_skip`.
+    Across layers, also `W_dec_later` (F, later layers, d). Tied, that is (F, 1, d), and comes
+    with `decoder_gains` (F, later layers)."""
     metadata: dict[str, Any]
     k: int = 0
     """0 unless it is TopK."""
@@ -58,7 +65,7 @@ class StoredTranscoder:
     """Settings of SAELens's that change the formula, and that no other format has."""
 
     def __post_init__(self) -> None:
-        _check_tensors(self.tensors, self.unusual.get("d_out"))
+        _check_tensors(self.tensors, self.unusual.get("d_out"), count_later_layers(self.metadata))
         require_k(self.k, self.d_sae, least=0)
 
     @classmethod
@@ -104,6 +111,7 @@ class StoredTranscoder:
         """As SAELens saves it."""
         kind = "jumprelu_" if "threshold" in self.tensors else ""
         kind = f"{'signed_' if self.signed else ''}topk_" if self.k else kind
+        kind = CROSS_LAYER_PREFIX + kind if cross_layers(self.metadata) else kind
         return config_dict(
             f"{kind}{'skip_' if 'W_skip' in self.tensors else ''}transcoder",
             self.d_model,
@@ -121,7 +129,8 @@ class StoredTranscoder:
         """What SAELens's loaders return. Unless `copy`, weights may stay the file's own pages."""
         config = self.config() | {"device": device, "dtype": dtype or self.dtype}
         tensors = dict(self.tensors)
-        config["architecture"] = ("" if self.signed else SPARSE_PREFIX) + config["architecture"]
+        if SPARSE_PREFIX + config["architecture"] in SAE_CLASS_REGISTRY:
+            config["architecture"] = SPARSE_PREFIX + config["architecture"]
         tensors["W_enc_rows"] = tensors.pop("W_enc")
         return config, placed(tensors, config, copy)
 
@@ -159,6 +168,25 @@ def require_k(k: object, d_sae: int, least: int = 1) -> None:
         raise ValueError(f"k is {k!r}, not a whole number")
     if not least <= k <= d_sae:
         raise ValueError(f"k is {k}, but it has {d_sae} features")
+
+
+def count_later_layers(metadata: dict[str, Any]) -> int:
+    """How many later layers its features write to. Checks what the metadata says about that."""
+    if (own := metadata.get(CROSS_LAYER)) is None:
+        return 0
+    version = own.get("format_version") if isinstance(own, dict) else None
+    require_known_version(version, CROSS_LAYER_VERSION, "its cross-layer transcoder")
+    layers, layer = own.get("layers"), layer_in(metadata)
+    is_list = isinstance(layers, list) and all(type(n) is int for n in layers)
+    if not is_list or layer not in layers or layers != sorted(set(layers)):
+        raise ValueError(f"it is for layer {layer}, but its transcoder's layers are {layers!r:.99}")
+    return len(layers) - 1 - layers.index(layer)
+
+
+def split_decoder(decoder: Tensor) -> dict[str, Tensor]:
+    """Our names for views of a decoder (F, its own and later layers, d)."""
+    later = {"W_dec_later": decoder[:, 1:]} if decoder.shape[1] > 1 else {}
+    return {"W_dec": decoder[:, 0]} | later
 
 
 def read_note(text: Any) -> dict[str, Any]:
@@ -201,12 +229,16 @@ def compact(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def placed(tensors: dict[str, Tensor], config: dict[str, Any], copy: bool) -> dict[str, Tensor]:
-    """On the config's device and at its dtype, with at most one copy of each."""
+    """On the config's device and at its dtype, with at most one copy of each.
+
+    `W_dec_later` stays as it is, since it is large and few of its rows are used.
+    """
     like = config["device"], str_to_dtype(config["dtype"])
     return {
         name: tensor.to(*like, copy=copy, memory_format=torch.contiguous_format).contiguous()
         for name, tensor in tensors.items()
-    }
+        if name != "W_dec_later"
+    } | {name: tensors[name] for name in tensors.keys() & {"W_dec_later"}}
 
 
 def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
@@ -217,15 +249,26 @@ def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
         )
     if SPARSE_PREFIX + name in SAE_CLASS_REGISTRY:
         config = config | {"architecture": SPARSE_PREFIX + name}
-    return SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
+    weights = dict(weights)
+    # SAELens would read all of it, to move it and to make it contiguous.
+    later = weights.pop("W_dec_later", None) if name.startswith(CROSS_LAYER_PREFIX) else None
+    transcoder = SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
+    if later is not None:
+        transcoder.W_dec_later = nn.Parameter(later, requires_grad=False)
+    return transcoder
 
 
-def _check_tensors(tensors: dict[str, Tensor], d_out: int | None) -> None:
+def _check_tensors(tensors: dict[str, Tensor], d_out: int | None, n_later: int) -> None:
     if missing := [name for name in TENSORS if name not in tensors]:
         raise ValueError(f"it has no tensor {missing[0]}")
     F, d = tensors["W_enc"].shape if tensors["W_enc"].ndim == 2 else (0, 0)
     shapes = {"W_enc": (F, d), "b_enc": (F,), "W_dec": (F, d_out or d), "b_dec": (d_out or d,)}
     shapes |= {"threshold": (F,), "W_skip": (d_out or d, d)}
+    if n_later:
+        later = F, 1 if "decoder_gains" in tensors else n_later, d_out or d
+        shapes |= {"W_dec_later": later, "decoder_gains": (F, n_later)}
+        if "W_dec_later" not in tensors or tensors["W_dec_later"].shape != later:
+            raise ValueError(f"it has no W_dec_later of shape {later}, for its later layers")
     for name, tensor in tensors.items():
         if name not in shapes:
             raise ValueError(f"it has {name}, for which a transcoder's formula has no place")

@@ -3,7 +3,8 @@
 No MLP is replaced. A node is a feature at one position, or the transcoder's error there, and writes
 a vector w into its MLP's output y. Its attribution is <w, d metric / d y>: to first order, what the
 metric would lose without it. An edge is the same with a later feature's activation as the metric,
-so it counts every path between the two, through loaded layers and others alike.
+so it counts every path between the two, through loaded layers and others alike. A cross-layer
+feature's are summed over all the outputs that it writes to.
 """
 
 from collections.abc import Callable
@@ -76,7 +77,8 @@ class _Layer:
         if self.state.is_hooked:  # its one code is kept, and edges need that code's gradient
             next(self.state.chunks())
         with torch.no_grad():
-            output = replacement.reconstruction([self.state.at(mask)]).float()
+            sources = [state.at(mask) for state in replacement.sources(forward_pass, layer)]
+            output = replacement.reconstruction(sources).float()
             self._error = (
                 y[mask].to(output)
                 - output
@@ -86,16 +88,19 @@ class _Layer:
             self._rows, self._features = code.indices()
             self._activations = code.values().float()
             used, columns = self._features.unique(return_inverse=True)
-            self._writes = replacement.transcoders.decoder_rows(layer, used, layer).float()
+            self._writes = dict(replacement.transcoders.writes(layer, used))
         self._pattern = Pattern(self._rows, columns, (len(self._error), len(used)))
         self.n_features = len(self._features)
         self.n_nodes = self.n_features + len(self._error)
 
-    def effects(self, gradient: Tensor) -> Tensor:
-        """(nodes,), given a gradient with respect to y."""
-        gradient = gradient[0, -len(self._positions) :].to(self._error)
-        features = self._activations * self._pattern.sample(gradient, self._writes)
-        return torch.cat([features, (self._error * gradient).sum(1)]).cpu()
+    def effects(self, gradients: dict[int, Tensor]) -> Tensor:
+        """(nodes,), given by layer the gradient with respect to y, wherever that is not zero."""
+        own = {
+            layer: gradients[layer][0, -len(self._positions) :].to(self._error)
+            for layer in self._writes.keys() & gradients.keys()
+        }
+        slopes = sum(self._pattern.sample(one, self._writes[layer]) for layer, one in own.items())
+        return torch.cat([self._activations * slopes, (self._error * own[self.layer]).sum(1)]).cpu()
 
     def node(self, index: int, attribution: float) -> Node:
         if index >= self.n_features:
@@ -140,7 +145,6 @@ def trace_circuit(
     replacement = ReplacementModel(model, transcoders)
     adapter = replacement.adapter
     tokens = tokenize_one(tokens, adapter, replacement.transcoders.template_date)
-    replacement.transcoders.require_per_layer()
     if not replacement.transcoders or torch.is_inference_mode_enabled():
         raise ValueError(
             "A circuit needs at least one transcoder, and gradients: no inference_mode."
@@ -206,7 +210,8 @@ def _effects(value: Tensor, layers: list[_Layer]) -> Tensor:
     gradients = torch.autograd.grad(
         value, [layer.y for layer in layers], retain_graph=True, materialize_grads=True
     )
-    return torch.cat([layer.effects(g) for layer, g in zip(layers, gradients, strict=True)])
+    by_layer = {layer.layer: one for layer, one in zip(layers, gradients, strict=True)}
+    return torch.cat([layer.effects(by_layer) for layer in layers])
 
 
 def _edges_into(index: int, target: Node, layers: list[_Layer], n_edges: int) -> list[Edge]:

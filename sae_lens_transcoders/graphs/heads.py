@@ -34,16 +34,17 @@ def split_edge(
             "An edge runs from a feature, an error or an input to a feature or a target."
         )
     replacement = ReplacementModel(model, transcoders)
-    replacement.transcoders.require_per_layer()
     with replacement.adapter.exclusive_eval():
         prompt = LinearisedPrompt.for_graph(replacement, graph)
     probe, _ = prompt.node_probe(graph, target)
     lowest = source.layer + (source.kind != "input")
     if source.position > target.position or 2 * lowest > int(probe.depths):
         return EdgeSplit({}, 0.0, 0.0)
-    written, column = prompt.sources.written(
-        source.kind, source.layer, source.position, source.number
-    )
+    writes, column = prompt.sources.written(source)
+
+    def written_below(depth: int) -> Tensor:
+        return torch.stack([write for at, write in writes.items() if at <= depth]).sum(0)
+
     heads: dict[tuple[int, int], float] = {}
 
     def split_attention(layer: int, gradient: Tensor) -> None:
@@ -52,9 +53,10 @@ def split_edge(
         for head in range(attention.n_heads) if layer >= lowest and len(gradient) else ():
             into = torch.zeros_like(gradient)
             attention.backward(gradient, gradient.new_zeros(1), into, masks[None, head])
-            heads[layer, head] = float(into[0, source.position] @ written)
+            heads[layer, head] = float(into[0, source.position] @ written_below(2 * layer))
 
     total = float(backward(prompt.sources, probe, split_attention)[0][0, source.position, column])
-    residual = float(probe.vectors[0] @ written) if source.position == target.position else 0.0
+    is_beside = source.position == target.position
+    residual = float(probe.vectors[0] @ written_below(int(probe.depths))) if is_beside else 0.0
     ordered = dict(sorted(heads.items(), key=lambda item: -abs(item[1])))
     return EdgeSplit(ordered, residual, total - residual - sum(heads.values()))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.graphs.frozen.model import FrozenModel
 from sae_lens_transcoders.graphs.frozen.parts import FrozenNorm, Projection
+from sae_lens_transcoders.graphs.graph import Node
 from sae_lens_transcoders.models.hook_names import layer_named
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.replacement.model import Reading, ReplacementModel
@@ -20,7 +21,7 @@ from sae_lens_transcoders.replacement.sites import Site
 from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 _MAX_GATHERED_NUMBERS = 2**19
-"""In the decoder rows that are gathered at one time."""
+"""In the decoder rows that are gathered at one time, on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Sources:
             self.error_columns[layer] = n_columns
             n_columns += 1 + own.features.shape[1]
         self.n_columns = n_columns
+        self._decoders: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         # In float32 and from the very rows that edges use, whatever the transcoders' dtype.
         for layer, own in self.layers.items():
             for _, part, activations, rows in self._feature_writes(layer, len(self.inputs)):
@@ -116,29 +118,47 @@ class Sources:
 
         Gives their columns, positions, activations and decoder rows (positions, columns, d_model).
         """
+        budget = _MAX_GATHERED_NUMBERS * (1 if self.inputs.is_cpu else 256)
         for source in self.transcoders.sources_of(layer) if self.layers[layer].site else ():
             own, first = self.layers[source], self.error_columns[source] + 1
             if not (n_slots := own.features.shape[1]):
                 continue
-            step = max(1, _MAX_GATHERED_NUMBERS // (n_slots * self.inputs.shape[1]))
+            step = max(1, budget // (n_slots * self.inputs.shape[1]))
+            decoder, places = self._decoder(source, layer)
             for part in (slice(at, min(length, at + step)) for at in range(0, length, step)):
-                features = own.features[part].flatten().to(self.transcoders.at(source).device)
-                rows = self.transcoders.decoder_rows(source, features, layer).to(self.inputs)
+                rows = decoder.index_select(0, places[part].flatten()).to(self.inputs)
                 columns = slice(first, first + n_slots)
                 yield columns, part, own.activations[part], rows.unflatten(0, (-1, n_slots))
 
-    def written(self, kind: str, layer: int, position: int, number: int) -> tuple[Tensor, int]:
-        """What one source adds to the residual stream (d_model,), and its column."""
-        if kind == "input":
-            return self.inputs[position], 0
+    def _decoder(self, source: int, layer: int) -> tuple[Tensor, Tensor]:
+        """Decoder rows, and the places (position, columns) of the source's features among them."""
+        if (source, layer) not in self._decoders:
+            places = self.layers[source].features.to(self.transcoders.at(source).device)
+            # A later decoder may still be in its file, so its active rows are read just once.
+            used, places = (
+                (slice(None), places) if source == layer else places.unique(return_inverse=True)
+            )
+            rows = self.transcoders.decoder_rows(source, used, layer)
+            self._decoders[source, layer] = rows, places
+        return self._decoders[source, layer]
+
+    def written(self, node: Node) -> tuple[dict[int, Tensor], int]:
+        """What a source adds to the stream (d_model,), by depth as in `Probes`, and its column."""
+        layer, position = node.layer, node.position
+        if node.kind == "input":
+            return {2 * layer: self.inputs[position]}, 0
         own, column = self.layers[layer], self.error_columns[layer]
-        vector = own.error[position]
-        if kind == "feature":
-            slot = int((own.features[position] == number).nonzero()[0])
-            row = self.transcoders.decoder_rows(layer, slice(number, number + 1), layer)[0]
-            vector, column = own.activations[position, slot] * row.to(vector), column + 1 + slot
-        norm, scale = self.writer(layer)
-        return scale * (vector if norm is None else norm.forward(vector, position)), column
+        ys = {layer: own.error[position]}
+        if node.kind == "feature":
+            slot = int((own.features[position] == node.number).nonzero()[0])
+            rows = self.transcoders.writes(layer, slice(node.number, node.number + 1))
+            ys = {n: own.activations[position, slot] * row[0].to(self.inputs) for n, row in rows}
+            column += 1 + slot
+        writes = {}
+        for into, y in ys.items():
+            norm, scale = self.writer(into)
+            writes[2 * into + 2] = scale * (y if norm is None else norm.forward(y, position))
+        return writes, column
 
     def writer(self, layer: int) -> tuple[FrozenNorm | None, float]:
         """The norm, if any, and the factor between a layer's y and the residual stream."""

@@ -8,6 +8,8 @@ if TYPE_CHECKING:  # `list` needs this module, and should not wait for torch
     from transformers import PreTrainedConfig
 
 _MLP_INPUT = re.compile(r"blocks\.(\d+)\.(?:(?:shared_)?mlp(?:\.hook_in)?|ln2\.hook_out)")
+MLP_RESIDUAL_HOOKS = "hook_resid_mid", "hook_mlp_in", "ln2.hook_in"
+"""The residual stream from which an MLP's input is made."""
 _SHARED_MLP = "granitemoehybrid"
 _BLOCK_LISTS = (
     *("layers", "model.layers", "gpt_neox.layers", "h", "transformer.h"),
@@ -49,6 +51,14 @@ def names_mlp_site(x_name: str | None, y_name: str | None, writes_raw: Callable[
     if (layer := layer_named(x_name)) is None:
         return False
     return writes_raw() if y_name == residual_write_hook(layer) else names_raw_output(y_name, layer)
+
+
+def names_trainable_site(x_name: str | None, y_name: str | None, layer: int) -> bool:
+    """Whether the MLP and its norms alone lead from the one hook to the other."""
+    hooks = *MLP_RESIDUAL_HOOKS, "ln2.hook_normalized"
+    before_gain = [f"blocks.{layer}.{hook}" for hook in hooks]
+    reads_input = layer_named(x_name) == layer or x_name in before_gain
+    return reads_input and (names_raw_output(y_name, layer) or y_name == residual_write_hook(layer))
 
 
 def writes_raw_output(config: "PreTrainedConfig") -> bool:

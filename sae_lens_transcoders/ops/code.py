@@ -5,7 +5,9 @@ backward pass needs only SpMM and the sampled dense-dense matmul (SDDMM), which 
 active entries. The backward pass of each is written with these two, so higher derivatives work too.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -27,13 +29,42 @@ class SparseCode:
         """(tokens, d_out), without the bias."""
         return SparseMatmul.apply(self.values, W_dec, self.pattern)
 
-    def scaled(self, per_feature: Tensor) -> Tensor:
-        """Each activation times its feature's entry of `per_feature`, in the shape of `values`."""
-        return self.values * per_feature.index_select(0, self.pattern.columns)
+    def slopes(self, gradient: Tensor, W_dec: Tensor) -> Tensor:
+        """The gradient at `values`, given that (tokens, d_out) at the result of `decode`."""
+        return self.pattern.sample(gradient, W_dec)
+
+    def transposed_matmul(self, dense: Tensor, n_rows: int) -> Iterator[tuple[slice, Tensor]]:
+        """`code.T @ dense`, for dense (tokens, d), `n_rows` features at a time."""
+        pattern, order = self.pattern.transposed
+        return pattern.times_in_blocks(self.values[order], dense, n_rows)
+
+    def per_entry(self, per_feature: Tensor) -> Tensor:
+        """Each activation's own entry of `per_feature`, in a shape that fits `values`."""
+        return per_feature.index_select(0, self.pattern.columns)
+
+    def feature_sums(self, values: Tensor) -> Tensor:
+        """(features,): of something in the shape of `values`."""
+        return self.pattern.column_sums(values)
 
     def firing_counts(self) -> Tensor:
         """(features,): on how many tokens each feature is not zero."""
-        return self.pattern.column_sums((self.values != 0).long())
+        return self.feature_sums((self.values != 0).long())
+
+    def with_gains(self, gains: Tensor) -> "SparseCode":
+        """Each token's row becomes n rows, with its features scaled by gains (features, n)."""
+        (n_tokens, n_features), n = self.pattern.shape, gains.shape[1]
+        rows = n * self.pattern.rows[:, None] + torch.arange(n, device=gains.device)
+        rows, order = rows.flatten().sort(stable=True)
+        pattern = Pattern(rows, self.pattern.columns[order // n], (n * n_tokens, n_features))
+        values = (self.values[:, None] * self.per_entry(gains)).flatten()
+        return SparseCode(pattern, values.index_select(0, order))
+
+    @cached_property
+    def compacted(self) -> tuple[Tensor, "SparseCode"]:
+        """The features that occur, and the code of just those."""
+        used, columns = self.pattern.columns.unique(return_inverse=True)
+        pattern = Pattern(self.pattern.rows, columns, (self.pattern.shape[0], len(used)))
+        return used, SparseCode(pattern, self.values)
 
     def of(self, features: Tensor) -> Tensor:
         """(tokens, len(features)): the activations of these features, which must be distinct."""
@@ -61,11 +92,32 @@ class DenseCode:
     def decode(self, W_dec: Tensor) -> Tensor:
         return (self.values @ W_dec.to(self.values.dtype)).to(W_dec.dtype)
 
-    def scaled(self, per_feature: Tensor) -> Tensor:
-        return self.values * per_feature
+    def slopes(self, gradient: Tensor, W_dec: Tensor) -> Tensor:
+        return gradient.to(self.values.dtype) @ W_dec.to(self.values.dtype).T
+
+    def transposed_matmul(self, dense: Tensor, n_rows: int) -> Iterator[tuple[slice, Tensor]]:
+        rounded = dense.to(self.values.dtype)
+        for first in range(0, self.values.shape[1], n_rows):
+            rows = slice(first, first + n_rows)
+            yield rows, (self.values[:, rows].T @ rounded).to(dense.dtype)
+
+    def per_entry(self, per_feature: Tensor) -> Tensor:
+        return per_feature
+
+    def feature_sums(self, values: Tensor) -> Tensor:
+        return values.sum(0, dtype=torch.promote_types(values.dtype, torch.float32))
 
     def firing_counts(self) -> Tensor:
         return self.values.count_nonzero(0)
+
+    def with_gains(self, gains: Tensor) -> "DenseCode":
+        return DenseCode((self.values[:, None] * gains.T.to(self.values.dtype)).flatten(0, 1))
+
+    @cached_property
+    def compacted(self) -> tuple[Tensor, "DenseCode"]:
+        # A hook may want the gradient at a feature that is not active.
+        is_used = self.values.any(0) | self.values.requires_grad
+        return (used := is_used.nonzero()[:, 0]), DenseCode(self.values[:, used])
 
     def of(self, features: Tensor) -> Tensor:
         return self.values[:, features]

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def"
-"""Triton kernels for SpMM (`times`) and SDDMM (`sample`).
+"""Triton kernels for SpMM (`times`), SDDMM (`sample`), and Adam on an SpMM as its gradient.
 
-Both gather rows of a dense matrix, and each row is read many times. So the programs that run
+All gather rows of a dense matrix, and each row is read many times. So the programs that run
 at the same time work on one slice of the columns, narrow enough to stay in the GPU's L2 cache.
 The tile sizes are the best of a sweep on an H100.
 """
@@ -15,12 +15,10 @@ _CACHE_BYTES = 24 * 2**20
 
 
 @triton.jit
-def _times(
-    out, row_starts, columns, values, dense, width, row_stride, column_stride,
+def _row_times(
+    row, channels, row_starts, columns, values, dense, width, row_stride, column_stride,
     ENTRIES: tl.constexpr, SLICE: tl.constexpr, SUM: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    channels = tl.program_id(1).to(tl.int64) * SLICE + tl.arange(0, SLICE)
     first, end = tl.load(row_starts + row), tl.load(row_starts + row + 1)
     total = tl.zeros((ENTRIES, SLICE), SUM)
     while first < end:
@@ -31,7 +29,47 @@ def _times(
         inside = (entries < end)[:, None] & (channels < width)[None, :]
         total += weights[:, None] * tl.load(places, inside, 0).to(SUM)
         first += ENTRIES
-    tl.store(out + row * width + channels, tl.sum(total, 0), channels < width)
+    return tl.sum(total, 0)
+
+
+@triton.jit
+def _times(
+    out, row_starts, columns, values, dense, width, row_stride, column_stride,
+    ENTRIES: tl.constexpr, SLICE: tl.constexpr, SUM: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1).to(tl.int64) * SLICE + tl.arange(0, SLICE)
+    total = _row_times(
+        row, channels, row_starts, columns, values, dense, width, row_stride, column_stride,
+        ENTRIES, SLICE, SUM,
+    )  # fmt: skip
+    tl.store(out + row * width + channels, total, channels < width)
+
+
+@triton.jit
+def _adam(
+    weight, mean, mean_square, row_starts, columns, values, dense, decay, width,
+    first_rate, second_rate, step_size, epsilon,
+    ENTRIES: tl.constexpr, SLICE: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    channels = tl.program_id(1).to(tl.int64) * SLICE + tl.arange(0, SLICE)
+    places, inside = row * width + channels, channels < width
+    # These are read once, and must not push `dense` out of the cache.
+    w = tl.load(weight + places, inside, eviction_policy="evict_first")
+    m = tl.load(mean + places, inside, eviction_policy="evict_first")
+    v = tl.load(mean_square + places, inside, eviction_policy="evict_first")
+    gradient = _row_times(
+        row, channels, row_starts, columns, values, dense, width, width, 1,
+        ENTRIES, SLICE, tl.float32,
+    )  # fmt: skip
+    if decay is not None:
+        gradient += tl.load(decay + row) * w
+    m += first_rate * (gradient - m)
+    v += second_rate * (gradient * gradient - v)
+    tl.store(weight + places, w - step_size * m / (tl.sqrt(v) + epsilon), inside)
+    tl.store(mean + places, m, inside)
+    tl.store(mean_square + places, v, inside)
 
 
 @triton.jit
@@ -91,6 +129,33 @@ def sample(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor
             num_warps=4,
         )
     return parts.sum(0).to(right.dtype)
+
+
+ADAM_TILE = {"ENTRIES": 4, "SLICE": 256, "num_warps": 1}
+
+
+def adam(
+    weight: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    row_starts: Tensor,
+    columns: Tensor,
+    values: Tensor,
+    dense: Tensor,
+    decay: Tensor | None,
+    beta1: float,
+    beta2: float,
+    step_size: float,
+    epsilon: float,
+) -> None:
+    """Update the first three in place, for the gradient `S @ dense + decay[:, None] * weight`."""
+    n_rows, width = weight.shape
+    with torch.cuda.device(weight.get_device()):
+        _adam[n_rows, triton.cdiv(width, ADAM_TILE["SLICE"])](
+            *(weight, mean, mean_square, row_starts, columns, values, dense.contiguous(), decay),
+            *(width, 1.0 - beta1, 1.0 - beta2, step_size, epsilon),
+            **ADAM_TILE,
+        )
 
 
 def _slice_width(dense: Tensor) -> int:

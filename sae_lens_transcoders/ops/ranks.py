@@ -63,15 +63,8 @@ class Ranks:
             return whole.flatten(0, 1)[:n_rows]
         return torch.cat([rows[:n] for rows, n in zip(whole, lengths, strict=True)])
 
-    def all_reduce_sum(self, part: Tensor) -> Tensor:
-        """The sum over ranks, with a gradient.
-
-        All ranks compute the same loss from the sum, so the backward pass needs no communication.
-        """
-        return part if self.size == 1 else _AllReduceSum.apply(part, self)
-
     def all_reduce(self, part: Tensor, operation: str) -> Tensor:
-        """The elementwise "SUM", "MIN" or "MAX" over ranks, without a gradient."""
+        """The elementwise "SUM", "MIN" or "MAX" over ranks."""
         if self.size == 1:
             return part
         total = self._on_exchange_device(part.detach()).clone(memory_format=torch.contiguous_format)
@@ -156,13 +149,3 @@ def _picklable(error: Exception) -> Exception:
     for note in getattr(error, "__notes__", ()):
         common.add_note(note)
     return common
-
-
-class _AllReduceSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, ranks: Ranks) -> Tensor:
-        return ranks.all_reduce(part, "SUM")
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None

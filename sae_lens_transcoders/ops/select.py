@@ -46,17 +46,22 @@ def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     The k largest entries all lie in the k groups that have the largest maxima.
     """
-    n_tokens, n_features = z.shape
-    size = next((s for s in (32, 16, 8, 4) if n_features % s == 0 and s * s * k <= n_features), 1)
+    n_features = z.shape[1]
+    size = next((s for s in (32, 16, 8, 4) if s * s * k <= n_features), 1)
     # On a GPU, a small search costs less than launching the kernels for two.
     if size == 1 or (z.is_cuda and z.numel() < 2**22):
         return z.topk(k, sorted=False)
-    n_groups = n_features // size
-    groups = z.view(n_tokens, size, n_groups)
+    n_groups, n_left = divmod(n_features, size)
+    groups = z[:, : n_groups * size].unflatten(1, (size, n_groups))
     best_groups = groups.amax(1).topk(k, sorted=False).indices
     candidates = groups.gather(2, best_groups[:, None].expand(-1, size, -1)).flatten(1)
+    if n_left:  # these fill no group, and are always candidates
+        candidates = torch.cat([candidates, z[:, -n_left:]], dim=1)
     values, places = candidates.topk(k, sorted=False)
-    return values, places // k * n_groups + best_groups.gather(1, places % k)
+    columns = places // k * n_groups + best_groups.gather(1, places % k)
+    return values, columns.where(
+        places < size * k, places + size * (n_groups - k)
+    ) if n_left else columns
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """SpMM and SDDMM for a sparse (tokens, features) matrix, without ever making it dense."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
@@ -10,10 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sae_lens_transcoders.ops.pages import empty_rows
-
-_BLOCK_BYTES = 2**22
-"""On a CPU, a large result is made in blocks of this size, which stay in the cache."""
+_BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 2**22, 2**28
+"""A large result is made in blocks. On a CPU, they are small enough to stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -42,21 +41,19 @@ class Pattern:
 
     def times(self, values: Tensor, dense: Tensor) -> Tensor:
         """SpMM: `S @ dense`, for dense (n_columns, d)."""
-        if len(values) and (kernels := _kernels_for(dense.device.type)):
+        if len(values) and (kernels := kernels_for(dense.device.type)):
             return kernels.times(self.row_starts, self.columns, values, dense)
-        # Without `detach`, torch takes a slower path that prepares for a backward pass.
-        values, dense = values.detach().to(dense.dtype), dense.detach()
-        n_rows, block = self.shape[0], max(1, _BLOCK_BYTES // (dense.shape[1] * dense.itemsize))
-        if not dense.is_cpu or n_rows <= 8 * block:
-            return _weighted_sums(self.row_starts, self.columns, values, dense)
-        out = empty_rows(n_rows, dense)
-        for first in range(0, n_rows, block):
-            starts = self.row_starts[first : first + block + 1]
+        return _weighted_sums(self.row_starts, self.columns, values, dense)
+
+    def times_in_blocks(
+        self, values: Tensor, dense: Tensor, n_rows: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """`times`, `n_rows` rows at a time."""
+        for first in range(0, self.shape[0], n_rows):
+            starts = self.row_starts[first : first + n_rows + 1]
             entries = slice(int(starts[0]), int(starts[-1]))
-            out[first : first + block] = _weighted_sums(
-                starts - entries.start, self.columns[entries], values[entries], dense
-            )
-        return out
+            factors = starts - entries.start, self.columns[entries], values[entries], dense
+            yield slice(first, first + n_rows), _weighted_sums(*factors)
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """SDDMM: S's entries of `left @ right.T`, for left (n_rows, d), right (n_columns, d)."""
@@ -64,7 +61,7 @@ class Pattern:
             return right.new_zeros(0)
         # Column by column, so that the large matrix is read once and the small one from the cache.
         pattern, order = self.transposed
-        if kernels := _kernels_for(right.device.type):
+        if kernels := kernels_for(right.device.type):
             found = kernels.sample(pattern.columns, pattern.rows, left, right)
         elif not hasattr(torch.ops.aten, "_embedding_bag_per_sample_weights_backward"):
             # That operator is private, so a later torch may lack it.
@@ -80,10 +77,17 @@ class Pattern:
 
     def column_sums(self, values: Tensor) -> Tensor:
         """(n_columns,): the sum of each column's values."""
-        return values.new_zeros(self.shape[1]).index_add(0, self.columns, values)
+        return values.new_zeros(self.shape[1]).index_add_(0, self.columns, values)
+
+
+def rows_per_block(matrix: Tensor) -> int:
+    n_bytes = _BLOCK_BYTES if matrix.is_cpu else _DEVICE_BLOCK_BYTES
+    return max(1, n_bytes // (matrix.shape[1] * matrix.itemsize))
 
 
 def _weighted_sums(row_starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
+    # Without `detach`, torch takes a slower path that prepares for a backward pass.
+    values, dense = values.detach().to(dense.dtype), dense.detach()
     return F.embedding_bag(
         columns, dense, row_starts, mode="sum", per_sample_weights=values, include_last_offset=True
     )
@@ -101,7 +105,7 @@ def _row_dot_products(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor
 
 
 @cache
-def _kernels_for(device_type: str) -> Any:
+def kernels_for(device_type: str) -> Any:
     """Our Triton kernels, where they can run."""
     usable = device_type == "cuda" and find_spec("triton")
     return import_module("sae_lens_transcoders.ops.kernels") if usable else None

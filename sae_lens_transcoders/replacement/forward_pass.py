@@ -47,8 +47,7 @@ class ForwardPass:
         self._handles: dict[Point, RemovableHandle] = {}
 
     def x(self, site: Site) -> Tensor:
-        x = self._captured(site, site.read)
-        return site.normalise(x) if site.normalise else x
+        return site.x_from(self._captured(site, site.read))
 
     def residual(self, site: Site) -> Tensor:
         return self._captured(site, site.block.residual)
@@ -62,7 +61,7 @@ class ForwardPass:
 
     def write(self, state: LayerState, layer: int, y: Tensor) -> Tensor:
         """A layer's y, plus what the state's edits have yet to write to it."""
-        for added in state.unwritten(layer):
+        for added in state.unwritten(layer, y.shape):
             self._layers[layer].edit_outputs.append(added := added.to(y.device))
             y = (y + added).to(y.dtype)
         return y

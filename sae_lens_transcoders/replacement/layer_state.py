@@ -45,6 +45,7 @@ class LayerState:
         self.changes: list[Change] = []
         self._n_written: Counter[int] = Counter()
         self._codes: dict[int, Code] = {}
+        self._last_part: tuple[Tensor, LayerState] | None = None
 
     def chunks(self) -> Iterator[tuple[Tensor, Code]]:
         """Parts of x, each with its code."""
@@ -57,7 +58,11 @@ class LayerState:
 
     def at(self, mask: Tensor) -> "LayerState":
         """The code of just the tokens that `mask` (batch, position) chooses, before any edits."""
+        if self._last_part and torch.equal(self._last_part[0], mask):
+            return self._last_part[1]
         state = LayerState(self.transcoders, self.layer, self.x[mask.to(self.x.device)])
+        if self.transcoders.writes_to(self.layer)[1:] and not torch.is_grad_enabled():
+            self._last_part = mask, state  # for which each later layer will ask
         if self.is_hooked:  # its hooks must see all tokens
             ((_, code),), tokens = self.chunks(), self._tokens(mask)
             assert isinstance(code, ModuleCode)
@@ -106,15 +111,15 @@ class LayerState:
             delta = delta + (edit.factor.to(weights) - 1) * old
         self.changes.append(Change(edit, tokens, delta))
 
-    def unwritten(self, layer: int) -> Iterator[Tensor]:
-        """What each edit since the last call writes to a layer's output, in the shape of x."""
+    def unwritten(self, layer: int, shape: torch.Size) -> Iterator[Tensor]:
+        """What each edit since the last call writes to a layer's y, which may have more rows."""
         changes, self._n_written[layer] = self.changes[self._n_written[layer] :], len(self.changes)
         for edit, tokens, delta in changes:
             each = delta @ self.transcoders.decoder_rows(self.layer, edit.features, layer)
-            each, n_tokens = each.expand(len(tokens), -1), self.x.shape[:2].numel()
+            each, n_tokens = each.expand(len(tokens), -1), shape[:2].numel()
             if len(tokens) < n_tokens:
                 each = each.new_zeros(n_tokens, each.shape[1]).index_copy_(0, tokens, each)
-            yield each.view(self.x.shape)
+            yield each.view(shape)
 
     def _tokens(self, mask: Tensor) -> Tensor:
         return mask.flatten().nonzero()[:, 0].to(self.transcoders.at(self.layer).device)

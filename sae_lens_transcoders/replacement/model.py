@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.models.points import Callback, Hook, Point, StopForward
+from sae_lens_transcoders.ops.select import concatenated
 from sae_lens_transcoders.ops.statistics import OUTLIER_FACTOR, outliers, relative_to_context
 from sae_lens_transcoders.replacement.forward_pass import Action, ForwardPass, PassTracker
 from sae_lens_transcoders.replacement.layer_state import LayerState
@@ -61,6 +62,7 @@ class ReplacementModel:
     def writing_site(self, layer: int) -> Site:
         """`site`, for a use of the transcoder's output."""
         require_own_decoder(self.transcoders.at(layer).cfg.metadata)
+        self.transcoders.require_whole(layer)
         return self.site(layer)
 
     def state(self, forward_pass: ForwardPass, layer: int) -> LayerState:
@@ -71,12 +73,12 @@ class ReplacementModel:
 
     def reconstruction(self, sources: Sequence[LayerState]) -> Tensor:
         """(tokens, d_model): the transcoders' output for the last source's layer, before edits."""
-        outputs, layers = [], [state.layer for state in sources]
-        for chunks in zip(*(state.chunks() for state in sources), strict=True):
-            xs, codes = zip(*chunks, strict=True)
-            by_layer = dict(zip(layers, codes, strict=True))
-            outputs.append(self.transcoders.decode(layers[-1], by_layer, xs[-1]))
-        return torch.cat(outputs)
+        decode = partial(self.transcoders.decode, into=sources[-1].layer)
+        parts = (
+            concatenated([decode(state.layer, code, x) for x, code in state.chunks()])
+            for state in reversed(sources)
+        )
+        return reduce(lambda total, part: total + part.to(total), parts)
 
     def hooks(self, actions: Iterable[tuple[int, Action]]) -> list[Hook]:
         """Hooks that run each action at its layer's y."""

@@ -43,6 +43,16 @@ class Site:
         """What a pass must capture."""
         return [self.read, self.block.residual, *([self.addend] if self.addend else [])]
 
+    def x_from(self, read: Tensor) -> Tensor:
+        return self.normalise(read) if self.normalise else read
+
+    def y_from(self, read: Tensor) -> Tensor:
+        """Outside a pass. `read` must be the MLP's input, or the stream from which that is made."""
+        block, norm = self.block, None if self.read == self.block.x else self.block.mlp_norm
+        y = block.run_mlp(read if norm is None else norm(read))
+        y = y if self.write == block.y or block.output_norm is None else block.output_norm(y)
+        return y if self.gain == 1 else self.gain * y
+
     @cached_property
     def start(self) -> Point:
         """Where capturing starts. Inside the block if possible, where checkpointing replays it."""
@@ -71,8 +81,7 @@ def site_of(model: ModelAdapter, transcoder: Transcoder, layer: int) -> Site:
     cfg, metadata = transcoder.cfg, transcoder.cfg.metadata
     model.block(0)  # an unsupported model is refused here, since no other would serve better
     try:
-        site = _with_output(model, layer, metadata.hook_name_out)
-        site = _with_input(model, site, metadata.hook_name)
+        site = site_named(model, layer, metadata.hook_name, metadata.hook_name_out)
         if (cfg.d_in, cfg.d_out) != (model.d_model, model.d_model):
             raise ValueError(
                 f"The transcoder maps width {cfg.d_in} to {cfg.d_out}, "
@@ -83,6 +92,10 @@ def site_of(model: ModelAdapter, transcoder: Transcoder, layer: int) -> Site:
         raise ValueError(f"{error} Load the transcoder's own model with {call}.") from None
     require_own_model(model, transcoder)
     return site
+
+
+def site_named(model: ModelAdapter, layer: int, x_name: str, y_name: str | None) -> Site:
+    return _with_input(model, _with_output(model, layer, y_name), x_name)
 
 
 def _with_output(model: ModelAdapter, layer: int, name: str | None) -> Site:
@@ -100,7 +113,7 @@ def _with_input(model: ModelAdapter, site: Site, name: str) -> Site:
         model.require_unprocessed(block)
         return site
     match name.removeprefix(f"blocks.{block.layer}."):
-        case "hook_resid_mid" | "hook_mlp_in" | "ln2.hook_in":
+        case hook if hook in hook_names.MLP_RESIDUAL_HOOKS:
             return replace(site, read=block.residual)
         case "hook_resid_pre" | "hook_in":
             return replace(site, read=block.first_input)

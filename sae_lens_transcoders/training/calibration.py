@@ -6,22 +6,26 @@ weights, so that one learning rate suits any model, layer and width. All ranks s
 each keeps its own features.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from sae_lens import Transcoder
 from torch import Tensor
 
-from sae_lens_transcoders.ops.code import SparseCode, encode
-from sae_lens_transcoders.ops.select import TopK
+from sae_lens_transcoders.ops.code import Code, SparseCode, encode
+from sae_lens_transcoders.ops.select import Threshold, TopK
 from sae_lens_transcoders.ops.twins import repeats_earlier, sketch
+from sae_lens_transcoders.training.jump_relu import JumpReLUSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
-from sae_lens_transcoders.training.sparsity import PenalisedSparsity
+from sae_lens_transcoders.training.sparsity import BatchTopKSparsity, PenalisedSparsity
+from sae_lens_transcoders.transcoders.classes import CrossLayer
 
 WHITENING_POWER = 0.4
 """0.5 would whiten fully, and give directions of pure noise the same weight as any other."""
 STEP_GAINS = {"W_enc": 600.0, "b_enc": 600.0, "W_dec": 1500.0, "b_dec": 30.0, "W_skip": 30.0}
+STEP_GAINS |= {"later.W_dec": 1000.0, "later.gains": 300.0, "sparsity.log_threshold": 100.0}
 FINE_TUNING_GAIN = 0.1
 BLENDED_TOKENS = 2
 FULL_GAIN_WIDTH = 1024
@@ -88,6 +92,8 @@ class Calibration:
         u = module.standardise(x)
         if self._start is None and self._draws_features:
             _fit_scales(module, u[:1024], y[:1024].to(u))
+        elif isinstance(module.sparsity, JumpReLUSparsity):
+            _start_jump_relu(module, module.sparsity, u, self._start)
         _set_step_sizes(module, u, 1.0 if self._start is None else FINE_TUNING_GAIN)
 
     def _tell_copies_apart(self, x: Tensor, y: Tensor) -> None:
@@ -125,7 +131,7 @@ class Calibration:
             module.W_skip.copy_(cross.T @ (directions / (damped * gains) @ directions.T))
         for own, noise in self._noise(self._generator):
             u = module.standardise(module.W_enc[own])
-            module.W_dec[own] -= module.formula().bias_and_skip(u)
+            module.W_dec[own] -= module.formula(exact=True).bias_and_skip(u)
             # The noise tells apart features that were drawn from equal tokens.
             module.W_enc[own] = F.normalize(u + 0.1 * noise, dim=1)
 
@@ -156,22 +162,60 @@ def _adopt(module: TrainingTranscoder, start: Transcoder) -> None:
     module.b_dec.copy_(start.b_dec)
     if module.W_skip is not None and hasattr(start, "W_skip"):
         module.b_dec.addmv_(module.W_skip.copy_(start.W_skip), module.x_mean)
-    for name, buffer in module.sparsity.named_buffers():
-        if name == "threshold":
-            buffer.copy_(start.threshold[0])
+    if isinstance(module.sparsity, BatchTopKSparsity):
+        module.sparsity.threshold.copy_(start.threshold[0])
+
+
+@torch.no_grad()
+def link_layers(modules: Sequence[TrainingTranscoder], starts: Sequence[Any]) -> None:
+    """Once a transcoder's layers are calibrated. Later decoders start at zero, or as given."""
+    spreads = torch.stack([module.y_spread for module in modules])
+    for place, (module, start) in enumerate(zip(modules, starts, strict=True)):
+        if module.later is None:
+            continue
+        module.later.spread_ratios.copy_(spreads[place + 1 :] / spreads[place])
+        # The steps of all the layers that write to one output add up.
+        module.step_sizes["later.W_dec"] /= (len(modules) - 1) ** 0.5
+        if isinstance(start, CrossLayer):
+            module.later.adopt(start, module.features)
+
+
+def _kth_largest(module: TrainingTranscoder, u: Tensor) -> Tensor:
+    """The median over tokens of the pre-activation that would be the last to pass."""
+    rule = TopK(module.sparsity.starting_l0, ranks=module.ranks)
+    code = encode(u, module.W_enc, module.b_enc, rule)
+    assert isinstance(code, SparseCode)
+    least = u.new_full((len(u),), torch.inf)
+    least.scatter_reduce_(0, code.pattern.rows, code.values, "amin")
+    return module.ranks.all_reduce(least, "MIN").median()
+
+
+def _start_jump_relu(
+    module: TrainingTranscoder, sparsity: JumpReLUSparsity, u: Tensor, start: Transcoder | None
+) -> Code:
+    """Thresholds start as given, or all at the level that meets the target. Gives the code."""
+    threshold = _kth_largest(module, u) if start is None else start.threshold[module.features]
+    # One of zero could never grow.
+    sparsity.start_at(threshold.to(u).clamp_min(1e-3 * _z_size(module, u)))
+    code = encode(u, module.W_enc, module.b_enc, Threshold(sparsity.threshold))
+    if not sparsity.target_l0:
+        n_active = module.ranks.all_reduce(code.firing_counts().sum(), "SUM")
+        sparsity.target_l0.copy_(n_active.clamp_min(1) / len(u))
+    return code
 
 
 def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
-    """Lower ReLU's bias until the code is sparse, and scale the decoder by least squares."""
-    k = module.sparsity.starting_l0
-    code = encode(u, module.W_enc, module.b_enc, TopK(k, ranks=module.ranks))
-    if isinstance(module.sparsity, PenalisedSparsity):
-        assert isinstance(code, SparseCode)
-        least = u.new_full((len(u),), torch.inf)
-        least.scatter_reduce_(0, code.pattern.rows, code.values, "amin")
-        module.b_enc.sub_(module.ranks.all_reduce(least, "MIN").median())
-        code = encode(u, module.W_enc, module.b_enc, module.sparsity.activation())
-    written, wanted = module.formula().feature_output(code), y - module.formula().bias_and_skip(u)
+    """Make the code as sparse as it is to be, and scale the decoder by least squares."""
+    sparsity, formula = module.sparsity, module.formula(exact=True)
+    if isinstance(sparsity, JumpReLUSparsity):
+        code = _start_jump_relu(module, sparsity, u, None)
+    elif isinstance(sparsity, PenalisedSparsity):
+        module.b_enc.sub_(_kth_largest(module, u))
+        code = formula.encode(u)
+    else:
+        code = encode(u, module.W_enc, module.b_enc, TopK(sparsity.starting_l0, ranks=module.ranks))
+    written = module.ranks.all_reduce(code.decode(module.W_dec), "SUM")
+    wanted = y - formula.bias_and_skip(u)
     # The lower bound keeps the features alive when the best scale would be near zero.
     scale = (written * wanted).sum() / written.square().sum()
     module.W_dec.mul_(scale.maximum(0.1 * wanted.norm() / written.norm()).nan_to_num(0, 0, 0))
@@ -182,18 +226,29 @@ def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
     gain *= min(1.0, FULL_GAIN_WIDTH / d) ** 0.5
     y_size = float(module.y_spread) / d**0.5
     u_size = _size(u.norm(dim=1), d)
-    encoder_size, decoder_size = (
-        _size(module.ranks.all_gather(rows.norm(dim=1)), d) for rows in (module.W_enc, module.W_dec)
-    )
-    z_size = encoder_size * u_size * d**0.5
+    encoder_size, decoder_size = (_row_size(module, W) for W in (module.W_enc, module.W_dec))
+    z_size = _z_size(module, u)
     sizes = {
         "W_enc": encoder_size,
         "b_enc": z_size,
         "W_dec": decoder_size or y_size / (8 * z_size * module.sparsity.starting_l0),
         "b_dec": y_size,
         "W_skip": y_size / (u_size * d**0.5),
+        "later.gains": 1.0,
+        "sparsity.log_threshold": 1.0,
     }
+    sizes["later.W_dec"] = sizes["W_dec"]
     module.step_sizes = {name: gain * STEP_GAINS[name] * sizes[name] for name in module.step_sizes}
+
+
+def _z_size(module: TrainingTranscoder, u: Tensor) -> float:
+    """A typical pre-activation."""
+    d = module.cfg.d_in
+    return _row_size(module, module.W_enc) * _size(u.norm(dim=1), d) * d**0.5
+
+
+def _row_size(module: TrainingTranscoder, rows: Tensor) -> float:
+    return _size(module.ranks.all_gather(rows.norm(dim=1)), rows.shape[1])
 
 
 def _size(row_norms: Tensor, width: int) -> float:

@@ -2,7 +2,7 @@
 
 A run's state is a tree of plain values in JSON, with its tensors in a safetensors file. Tensors
 that are sharded over ranks have their own folder, which any number of ranks can read. Format
-versions 1 (one process) and 2 (several) lack some of version 3's keys, and are otherwise the same.
+versions 1 (one process), 2 (several) and 3 lack some of version 4's keys, and are otherwise alike.
 """
 
 import json
@@ -34,7 +34,7 @@ from sae_lens_transcoders.training.plan import Plan, as_json
 from sae_lens_transcoders.training.resume_rules import Rule, names_with
 from sae_lens_transcoders.training.settings import RunSettings
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
 SHARDS = "shards"
 
@@ -188,7 +188,7 @@ def _checkpoint(folder: Path, state: dict[str, Any], plan: Plan) -> Checkpoint:
 def _changes(
     state: dict[str, Any], ours: dict[str, Any], found: Checkpoint, plan: Plan
 ) -> list[str]:
-    theirs = state["identity"] | state["recipe"]
+    theirs = {"cross_layer": False, "tied_decoders": False} | state["identity"] | state["recipe"]
     if ours.get("revision") == found.model.revision is not None:  # we name its branch's commit
         theirs["revision"] = found.model.revision
     # Versions 1 and 2 have no fingerprint, only the last part of the model's name.

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +21,17 @@ from sae_lens_transcoders.models.loading import (
 )
 from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import TopK
-from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
+from sae_lens_transcoders.training.config import (
+    JumpReLUTrainingTranscoderConfig,
+    TrainingTranscoderConfig,
+    require,
+)
 from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.trainer import LearningRate
-from sae_lens_transcoders.transcoders.metadata import layer_of
+from sae_lens_transcoders.transcoders.classes import CrossLayer
+from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of
 from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleFormula, formula_of
+from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
 DEFAULT_K = 100
 DEFAULT_FEATURES_PER_CHANNEL = 16
@@ -66,7 +73,7 @@ def loading_options(cfg: RunSettings) -> dict[str, Any]:
     return {"dtype": options.pop("torch_dtype", working_dtype(cfg.llm_device))} | options
 
 
-def starts_by_layer(cfg: RunSettings, start: Transcoder | None) -> dict[int, Transcoder | None]:
+def starts_by_layer(cfg: RunSettings, start: Transcoders | None) -> dict[int, Transcoder | None]:
     """For each layer, the transcoder to fine-tune, if any."""
     layers, hook_name = cfg.sae.layers, cfg.hook_name
     if hook_name is not None:
@@ -80,15 +87,25 @@ def starts_by_layer(cfg: RunSettings, start: Transcoder | None) -> dict[int, Tra
         layers = layers or [layer]
     if start is not None:
         require(not cfg.from_pretrained_path, "Give override_sae or from_pretrained_path, not both")
-        require(isinstance(start, Transcoder), "override_sae must be a sae_lens.Transcoder")
-        require(layers in ([], [layer_of(start)]), f"override_sae is for layer {layer_of(start)}")
-        starts = [start]
+        require(
+            isinstance(start, Transcoder | Collection), "override_sae must be a sae_lens.Transcoder"
+        )
+        starts = [start] if isinstance(start, Transcoder) else list(TranscoderSet.of(start))
+        own = [layer_of(one) for one in starts]
+        is_asked = layers == own or (not layers and len(own) == 1)
+        require(is_asked, f"override_sae is for layer{'s' * (len(own) > 1)} {str(own)[1:-1]}")
     elif (path := cfg.from_pretrained_path) is not None:
         starts = [load_transcoder(path, layer=n) for n in layers] or [load_transcoder(path)]
     else:
         require(layers, f"Give layers, or a hook_name, which must name an MLP, as in {site_id(8)}")
         return dict.fromkeys(layers)
     require(None not in map(layer_of, starts), "The transcoder to fine-tune names no layer")
+    for one in starts:
+        linked = cross_layers(one.cfg.metadata)
+        require(
+            linked in ([], cfg.sae.layers),
+            f"The transcoder to fine-tune is cross-layer, so layers must be all of its {linked}",
+        )
     return {layer_of(one): one for one in starts}  # type: ignore[misc]
 
 
@@ -110,7 +127,27 @@ def model_config(name: str, layers: list[int], options: dict[str, Any]) -> PreTr
     return config
 
 
-def completed(
+def completed_by_layer(
+    cfg: RunSettings, d_model: int, starts: dict[int, Transcoder | None], n_ranks: int
+) -> dict[int, TrainingTranscoderConfig]:
+    """The first layer decides how layers are linked: the last has no later decoders to tell by."""
+    first = _completed(cfg, d_model, starts[min(starts)], n_ranks)
+    sae = replace(cfg.sae, cross_layer=first.cross_layer, tied_decoders=first.tied_decoders)
+    cfg = replace(cfg, sae=sae)
+    return {layer: _completed(cfg, d_model, starts[layer], n_ranks) for layer in sorted(starts)}
+
+
+def linked_layers(configs: dict[int, TrainingTranscoderConfig]) -> list[list[int]]:
+    """The layers of each transcoder: all of them for a cross-layer one, and otherwise one each."""
+    return [list(configs)] if configs[min(configs)].cross_layer else [[n] for n in configs]
+
+
+def n_weights_per_feature(sae: TrainingTranscoderConfig, n_later: int) -> int:
+    later = sae.d_in + n_later if sae.tied_decoders and n_later else n_later * sae.d_in
+    return 2 * sae.d_in + 1 + later
+
+
+def _completed(
     cfg: RunSettings, d_model: int, start: Transcoder | None, n_ranks: int
 ) -> TrainingTranscoderConfig:
     """`cfg.sae` with the model's width and all defaults filled in."""
@@ -122,16 +159,22 @@ def completed(
     defaults: dict[str, Any] = {
         "k": DEFAULT_K,
         "signed": False,
+        "cross_layer": False,
+        "tied_decoders": False,
         "skip_connection": False,
         "revive_dead_features": start is None,
         "l1_warm_up_steps": cfg.n_scheduled_steps // 20,
     }
     d_sae = sae.d_sae or DEFAULT_FEATURES_PER_CHANNEL * d_model
+    if start is None and isinstance(sae, JumpReLUTrainingTranscoderConfig):
+        defaults["target_l0"] = DEFAULT_K
     if start is not None:
         defaults |= _inherited(sae, d_model, start)
         d_sae = start.cfg.d_sae
     unset = {name: value for name, value in defaults.items() if getattr(sae, name, 0) is None}
     sae = replace(sae, d_in=d_model, d_sae=d_sae, **unset)
+    require(not sae.cross_layer or len(sae.layers) > 1, "cross_layer needs at least two `layers`")
+    require(sae.cross_layer or not sae.tied_decoders, "tied_decoders needs cross_layer")
     for name in ("k", "target_l0"):
         if (value := getattr(sae, name, None)) is not None:
             require(0 < value <= d_sae, f"{name} must be from 1 to d_sae ({d_sae}), not {value}")
@@ -164,16 +207,22 @@ def _inherited(sae: TrainingTranscoderConfig, d_model: int, start: Transcoder) -
     has_skip = formula.W_skip is not None
     require(not has_skip or sae.skip_connection is not False, "Fine-tuning cannot drop W_skip")
     inherited: dict[str, Any] = {"skip_connection": has_skip, "l1_warm_up_steps": 0}
+    if isinstance(start, CrossLayer):
+        require(sae.cross_layer is not False, "Fine-tuning cannot drop the later decoders")
+        require(
+            start.W_dec_later is None or start.decoder_gains is not None or not sae.tied_decoders,
+            "Fine-tuning cannot tie decoders",
+        )
+        inherited |= {"cross_layer": True, "tied_decoders": start.decoder_gains is not None}
     if isinstance(activation, TopK):
         architecture = "topk_transcoder"
         inherited |= {"k": activation.k, "signed": activation.signed}
     elif isinstance(floor := getattr(activation, "floor", 0), Tensor):
-        require(
-            (floor == floor[0]).all(),
-            "Of JumpReLU transcoders, only those with one threshold (BatchTopK) can be fine-tuned",
-        )
-        architecture = "batchtopk_transcoder"
-        inherited["k"] = trained_with.get("k", DEFAULT_K)
+        # BatchTopK, too, is saved as JumpReLU, with one threshold for all features.
+        is_batch = sae.architecture() == "batchtopk_transcoder" and (floor == floor[0]).all()
+        architecture = "batchtopk_transcoder" if is_batch else "jumprelu_transcoder"
+        inherited |= {"k": trained_with.get("k", DEFAULT_K)}
+        inherited |= {"target_l0": trained_with.get("target_l0")}
     else:
         architecture = "transcoder"
         inherited |= {name: trained_with.get(name) for name in ("penalty", "l1_coefficient")}

@@ -18,6 +18,8 @@ from sae_lens_transcoders.training.resume_rules import Free, Indirect, MustMatch
 
 _ZERO_ON_THE_COMMAND_LINE = {"custom_args": {"default": 0}}
 """Overrides the widths of 512 and 1,024 that SAELens's command line gives every architecture."""
+_TRUE_IF_BARE = {"custom_args": {"const": True}}
+"""An optional flag without a value, such as `--cross_layer`, would otherwise be read as None."""
 
 
 @dataclass(kw_only=True)
@@ -29,6 +31,10 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
         d_sae: The number of features; 0 means 16 for each channel of the model. Fine-tuning keeps
             the number that it starts with.
         layers: Train these layers from one pass of the model, in place of hook_name's one.
+        cross_layer: Make `layers` one cross-layer transcoder, whose features also write to all of
+            its later layers. d_sae and k are each layer's. Off unless fine-tuning such a one.
+        tied_decoders: With cross_layer, a feature's later layers share one decoder row, and each
+            has only a gain of its own.
         skip_connection: Add x W_skip^T to the output. Off unless fine-tuning one that has it.
         init: "data" draws features from real tokens, whitens the input while training and
             calibrates the biases. "biases" only sets b_dec = mean y and b_enc = -mean x W_enc^T.
@@ -53,10 +59,12 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
     d_in: MustMatch[int] = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
     d_sae: MustMatch[int] = field(default=0, metadata=_ZERO_ON_THE_COMMAND_LINE)
     layers: Indirect[list[int]] = list_field()
-    skip_connection: MustMatch[bool | None] = None
+    cross_layer: MustMatch[bool | None] = field(default=None, metadata=_TRUE_IF_BARE)
+    tied_decoders: MustMatch[bool | None] = field(default=None, metadata=_TRUE_IF_BARE)
+    skip_connection: MustMatch[bool | None] = field(default=None, metadata=_TRUE_IF_BARE)
     init: MustMatch[Literal["data", "biases", "none"]] = "data"
     calibration_tokens: Recipe[int] = 16_384
-    revive_dead_features: Recipe[bool | None] = None
+    revive_dead_features: Recipe[bool | None] = field(default=None, metadata=_TRUE_IF_BARE)
     outlier_factor: MustMatch[float] = OUTLIER_FACTOR
     allow_other_model: Free[bool] = False
 
@@ -141,7 +149,7 @@ class TopKTrainingTranscoderConfig(TrainingTranscoderConfig):
     """
 
     k: MustMatch[int | None] = None
-    signed: MustMatch[bool | None] = None
+    signed: MustMatch[bool | None] = field(default=None, metadata=_TRUE_IF_BARE)
 
     @classmethod
     def architecture(cls) -> str:
@@ -163,10 +171,27 @@ class BatchTopKTrainingTranscoderConfig(TrainingTranscoderConfig):
         return "batchtopk_transcoder"
 
 
+@dataclass(kw_only=True)
+class JumpReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
+    """A transcoder whose features each learn a threshold, below which they are zero.
+
+    Args:
+        target_l0: The mean number of features on a token. By default 100, or what the transcoder
+            being fine-tuned has on this data.
+    """
+
+    target_l0: MustMatch[float | None] = None
+
+    @classmethod
+    def architecture(cls) -> str:
+        return "jumprelu_transcoder"
+
+
 CONFIGS = (
     ReLUTrainingTranscoderConfig,
     TopKTrainingTranscoderConfig,
     BatchTopKTrainingTranscoderConfig,
+    JumpReLUTrainingTranscoderConfig,
 )
 
 

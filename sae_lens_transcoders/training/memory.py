@@ -13,25 +13,25 @@ from transformers import AutoModelForCausalLM
 
 from sae_lens_transcoders.models.lower_layers import cut_config
 from sae_lens_transcoders.ops.job import device_of_rank
-from sae_lens_transcoders.ops.ranks import ALONE, rows_each
+from sae_lens_transcoders.ops.ranks import rows_each
 from sae_lens_transcoders.ops.select import tokens_per_chunk
 from sae_lens_transcoders.training import replay
 from sae_lens_transcoders.training.completion import (
     check_settings,
-    completed,
+    completed_by_layer,
+    linked_layers,
     loading_options,
     model_config,
     model_name_for,
+    n_weights_per_feature,
     starts_by_layer,
 )
 from sae_lens_transcoders.training.config import (
-    ReLUTrainingTranscoderConfig,
     require,
 )
 from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.model_pass import tokens_per_pass
 from sae_lens_transcoders.training.settings import RunnerConfig, RunSettings
-from sae_lens_transcoders.training.sparsity import sparsity_for
 
 SPREAD = "device_map"
 """Stands for the devices over which a model is spread."""
@@ -66,7 +66,8 @@ class MemoryEstimate:
         name = model_name_for(cfg, None, first)
         config = model_config(name, self._layers, self._options)
         self._text = config.get_text_config()
-        self._sae = completed(cfg, self._text.hidden_size, first, n_ranks)
+        configs = completed_by_layer(cfg, self._text.hidden_size, starts, n_ranks)
+        self._sae, self._groups = configs[self._layers[0]], linked_layers(configs)
         dtype = self._options["dtype"]
         own_dtype: Any = config.dtype or self._text.dtype or torch.float32
         self._model_itemsize = (own_dtype if dtype == "auto" else str_to_dtype(dtype)).itemsize
@@ -82,14 +83,17 @@ class MemoryEstimate:
         need: Need = defaultdict(dict)
         model_place = SPREAD if self._options.get("device_map") else llm_device
         need[model_place]["model"] = self._model(is_whole)
-        state, whitening = 12 * n_layers * self._n_own_weights(), 4 * n_layers * sae.d_in**2
+        state, whitening = (
+            12 * len(self._groups) * self._n_weights(self._n_own_features()),
+            4 * n_layers * sae.d_in**2,
+        )
         need[device]["weights and Adam"] = state + whitening
         need[store_device]["shuffle buffer"] = self._buffer()
         need[llm_device]["model's pass"] = self._pass()  # which allocators keep between passes
         need["cpu"]["Python"] = psutil.Process().memory_info().rss + _LOADED_LATER
         transient = [(device, "step", self._step())]
-        one_whole = 2 * sae.d_sae * sae.d_in * str_to_dtype(sae.dtype).itemsize
-        saved = n_layers * one_whole + self._gradient() // 2 if rank == 0 else 0
+        one_whole = self._n_weights(sae.d_sae) * str_to_dtype(sae.dtype).itemsize
+        saved = len(self._groups) * one_whole + self._widest_copy() if rank == 0 else 0
         transient += [("cpu", "saving", saved), ("cpu", "calibration", 16 * n_layers * sae.d_in**2)]
         # A checkpoint is copied through main memory, except when a CPU run writes it.
         if cfg.resume_from_checkpoint or (cfg.checkpoint_path and cfg.device != "cpu"):
@@ -113,29 +117,29 @@ class MemoryEstimate:
     def _n_own_features(self) -> int:
         return rows_each(self._sae.d_sae, self._n_ranks)
 
-    def _n_own_weights(self) -> int:
-        d = self._sae.d_in
-        return (
-            self._n_own_features() * (2 * d + 1) + d + (d * d if self._sae.skip_connection else 0)
-        )
+    def _n_weights(self, n_features: int) -> int:
+        """Of one transcoder, in all of its layers."""
+        sae, n_layers = self._sae, len(self._groups[0])
+        rows = sum(n_weights_per_feature(sae, n_later) for n_later in range(n_layers))
+        return n_features * rows + n_layers * sae.d_in * (1 + sae.d_in * bool(sae.skip_connection))
 
-    def _gradient(self) -> int:
-        """Layers take their steps in turn, so only one layer's gradient exists at a time."""
-        return 4 * self._n_own_weights()
+    def _widest_copy(self) -> int:
+        """Saving folds the encoder, and scales the later decoders, of one layer at a time."""
+        n_later = 0 if self._sae.tied_decoders else len(self._groups[0]) - 1
+        return 4 * self._n_own_features() * self._sae.d_in * max(1, n_later)
 
     def _step(self) -> int:
-        sae, n_features = self._sae, self._n_own_features()
+        """No gradient of a large weight exists, so this is a chunk of z, the batch and the code."""
+        sae, n_features, n_linked = self._sae, self._n_own_features(), len(self._groups[0])
         n_tokens = self._cfg.train_batch_size_tokens
-        is_relu = isinstance(sae, ReLUTrainingTranscoderConfig)
-        l0 = sparsity_for(sae, ALONE).starting_l0
+        l0 = getattr(sae, "k", None) or getattr(sae, "target_l0", None) or 64
         chunk = min(n_tokens, tokens_per_chunk(n_features, torch.device(self._cfg.device)))
-        # The penalty gives W_dec a second gradient. The chunk of z is gone by the backward pass.
-        backward = self._gradient() + (4 * n_features * sae.d_in if is_relu else 0)
-        forward = n_features * (8 * chunk + (2 * sae.d_in if self._cfg.autocast else 0))
-        # y and the prediction stay with each layer until its next step.
-        batch = 4 * n_tokens * sae.d_in * (6 + 2 * len(self._layers))
-        entries = _BYTES_PER_ENTRY * math.ceil(n_tokens * l0 / self._n_ranks)
-        return max(forward, backward) + batch + entries
+        encoder = n_features * (8 * chunk + (2 * sae.d_in if self._cfg.autocast else 0))
+        # y and the error stay with each layer until its next step.
+        batch = 4 * n_tokens * sae.d_in * (6 * n_linked + 2 * len(self._layers))
+        n_codes = n_linked * (n_linked + 1) // 2 if sae.tied_decoders else n_linked
+        entries = _BYTES_PER_ENTRY * n_codes * math.ceil(n_tokens * l0 / self._n_ranks)
+        return encoder + batch + entries
 
     def _buffer(self) -> int:
         """A refill holds three copies: the new tokens, their concatenation and its shuffle."""

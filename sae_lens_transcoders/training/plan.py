@@ -7,14 +7,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sae_lens import SAEConfig, Transcoder
+from sae_lens import SAEConfig
 
 from sae_lens_transcoders.data.contexts import LAYOUT_SETTINGS, Layout
 from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.rows import Data
-from sae_lens_transcoders.formats.metadata import site_metadata
+from sae_lens_transcoders.formats.metadata import FORMAT_KEY, site_metadata
 from sae_lens_transcoders.models.adapter import ModelAdapter
-from sae_lens_transcoders.models.hook_names import names_mlp_site, writes_raw_output
+from sae_lens_transcoders.models.hook_names import (
+    layer_named,
+    names_mlp_site,
+    names_trainable_site,
+    writes_raw_output,
+)
 from sae_lens_transcoders.models.identity import ALLOWING_FLAG, ModelIdentity
 from sae_lens_transcoders.models.kinds import max_positions
 from sae_lens_transcoders.models.loading import (
@@ -27,7 +32,8 @@ from sae_lens_transcoders.privacy import public_settings
 from sae_lens_transcoders.replacement.sites import mlp_site
 from sae_lens_transcoders.training.completion import (
     check_settings,
-    completed,
+    completed_by_layer,
+    linked_layers,
     loading_options,
     model_config,
     model_name_for,
@@ -36,6 +42,8 @@ from sae_lens_transcoders.training.completion import (
 from sae_lens_transcoders.training.config import require
 from sae_lens_transcoders.training.corpora import GENERAL, mixture
 from sae_lens_transcoders.training.settings import RunSettings
+from sae_lens_transcoders.transcoders.metadata import cross_layer_metadata
+from sae_lens_transcoders.transcoders.sets import Transcoders
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,7 @@ class Plan:
         cfg: RunSettings,
         dataset: Data | None,
         model: ModelAdapter | None,
-        start: Transcoder | None,
+        start: Transcoders | None,
         ranks: Ranks,
         commit: str | None = None,
     ) -> None:
@@ -72,9 +80,8 @@ class Plan:
         self.layers = sorted(self.starts)
         self.model = self._choose_model(model, commit)
         self._facts = self._read_model_config() if model is None else self._inspect(model)
-        self.configs = {
-            n: completed(cfg, self._facts.d_model, s, ranks.size) for n, s in self.starts.items()
-        }
+        self.configs = completed_by_layer(cfg, self._facts.d_model, self.starts, ranks.size)
+        self.groups = linked_layers(self.configs)
         self._layout_settings = {name: getattr(cfg, name) for name in LAYOUT_SETTINGS}
         self._layout_settings["template_date"] = str(cfg.sae.template_date)
         self.layout = Layout.from_settings(
@@ -89,6 +96,17 @@ class Plan:
 
     def held_out_from(self, source_name: str) -> HeldOutPrompts | None:
         return self._held_out[source_name]
+
+    def later_layers(self, layer: int) -> list[int]:
+        """Those that this layer's features write to, besides their own."""
+        return [n for group in self.groups if layer in group for n in group if n > layer]
+
+    def other_hooks(self, layer: int) -> tuple[str, str | None] | None:
+        """Those of a transcoder to fine-tune, unless they are the MLP's input and raw output."""
+        if (start := self.starts[layer]) is None:
+            return None
+        hooks = start.cfg.metadata.hook_name, start.cfg.metadata.hook_name_out
+        return None if names_mlp_site(*hooks, lambda: self._facts.adds_raw_output) else hooks
 
     def require_family(self, own: ModelIdentity, what: str) -> None:
         """Refuses a model of another family, before it is loaded."""
@@ -109,6 +127,11 @@ class Plan:
                 name: value for name, value in asdict(sae).items() if name not in inherited
             },
         )
+        if sae.cross_layer:
+            metadata |= cross_layer_metadata(self.layers)
+        if hooks := self.other_hooks(layer):
+            del metadata[FORMAT_KEY]  # which stands for the MLP's own site
+            metadata |= {"hook_name": hooks[0], "hook_name_out": hooks[1]}
         return public_settings(as_json(metadata))
 
     def _choose_model(self, model: ModelAdapter | None, commit: str | None) -> ModelIdentity:
@@ -169,12 +192,17 @@ class Plan:
     def _compare_with_starts(self) -> None:
         if (start := self.starts[self.layers[0]]) is None:
             return
-        for one in self.starts.values():
-            hooks = one.cfg.metadata.hook_name, one.cfg.metadata.hook_name_out  # type: ignore[union-attr]
-            require(
-                names_mlp_site(*hooks, lambda: self._facts.adds_raw_output),
-                f"We train from an MLP's input to its raw output, not {hooks[0]} to {hooks[1]}",
-            )
+        for layer in self.layers:
+            if hooks := self.other_hooks(layer):
+                require(
+                    names_trainable_site(*hooks, layer),
+                    "We train from an MLP's input, or the stream before it, to its output, not "
+                    f"{hooks[0]} to {hooks[1]}",
+                )
+                require(
+                    layer_named(hooks[0]) is not None or not self.cfg.use_cached_activations,
+                    f"The transcoder reads {hooks[0]}, and cached activations are an MLP's input",
+                )
         self.require_family(ModelIdentity.from_metadata(start.cfg.metadata), "The transcoder")
         for name, ours in as_json(self._layout_settings).items():
             if (own := as_json(start.cfg.metadata.get(name))) not in (None, ours):

@@ -22,15 +22,17 @@ from torch import Tensor, nn
 
 from sae_lens_transcoders.data.census import Census
 from sae_lens_transcoders.data.rows import Source
-from sae_lens_transcoders.features.evaluation import Evaluation, evaluate
+from sae_lens_transcoders.evaluation.evaluate import SetEvaluation, evaluate
 from sae_lens_transcoders.files import staged_file
 from sae_lens_transcoders.formats.locating import transcoders_in
 from sae_lens_transcoders.formats.metadata import FORMAT_VERSION
 from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.privacy import public_names, public_settings
+from sae_lens_transcoders.training.completion import n_weights_per_feature
 from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
 from sae_lens_transcoders.training.settings import RunnerConfig
+from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 logger = logging.getLogger(__name__)
 METRICS_FILENAME = "metrics.json"
@@ -90,7 +92,10 @@ def require_room_beside_result(plan: Plan) -> None:
 
 def _sizes(plan: Plan) -> tuple[int, int]:
     """Bytes of the result, and of a checkpoint, which adds weights and two moments in float32."""
-    n_weights = sum(2 * config.d_sae * config.d_in for config in plan.configs.values())
+    n_weights = sum(
+        sae.d_sae * n_weights_per_feature(sae, len(plan.later_layers(layer)))
+        for layer, sae in plan.configs.items()
+    )
     result = n_weights * str_to_dtype(plan.configs[plan.layers[0]].dtype).itemsize
     return result, result + 12 * n_weights
 
@@ -120,10 +125,12 @@ def shared_settings(cfg: RunnerConfig) -> dict[str, Any]:
     return public_settings(as_json(cfg.to_dict()))
 
 
-def evaluate_run(plan: Plan, model: nn.Module, transcoder: Transcoder) -> dict[str, Evaluation]:
-    """Evaluate on the held-out data or, if there is none, on the start of the training data.
+def evaluate_run(
+    plan: Plan, model: nn.Module, layers: list[Transcoder]
+) -> dict[str, SetEvaluation]:
+    """Evaluate a transcoder's layers on the held-out data, or else on the training data's start.
 
-    The transcoder is moved to the run's device.
+    They are moved to the run's device.
     """
     cfg = plan.cfg
     held_out = public_names(cfg.sae.eval_dataset_paths)
@@ -137,16 +144,27 @@ def evaluate_run(plan: Plan, model: nn.Module, transcoder: Transcoder) -> dict[s
         "max_tokens": cfg.n_eval_batches * prompts * cfg.context_size,
         "outlier_factor": cfg.sae.outlier_factor,
     }
-    transcoder.to(cfg.device)
-    return {
-        name: replace(evaluate(model, transcoder, data, **limits), data=name)
-        for name, data in sources.items()
-    }
+    layers, results = [layer.to(cfg.device) for layer in layers], {}
+    numbers = TranscoderSet.of(layers).layers
+    for name, data in sources.items():
+        if len(layers) > 1:
+            found = evaluate(model, layers, data, losses="together", **limits)
+        else:
+            found = SetEvaluation({numbers[0]: evaluate(model, layers[0], data, **limits)})
+        found |= {layer: replace(own, data=name) for layer, own in found.items()}
+        results[name] = found
+    return results
 
 
-def add_evaluations(folder: Path, evaluations: Iterable[Evaluation]) -> None:
+def figures_of(result: SetEvaluation, layer: int) -> dict[str, Any]:
+    """A layer's own, and for a cross-layer transcoder those of all its layers together."""
+    together = result.together.to_dict().items() if len(result) > 1 else ()
+    return result[layer].to_dict() | {f"together/{key}": value for key, value in together}
+
+
+def add_evaluations(folder: Path, layer: int, results: Iterable[SetEvaluation]) -> None:
     metrics = json.loads((folder / METRICS_FILENAME).read_text())
-    metrics["evaluations"] = [evaluation.to_dict() for evaluation in evaluations]
+    metrics["evaluations"] = [figures_of(result, layer) for result in results]
     with staged_file(folder / METRICS_FILENAME, overwrite=True) as file:
         file.write_text(json.dumps(metrics, indent=2))
 

@@ -15,7 +15,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from sae_lens_transcoders.data.rows import Data
-from sae_lens_transcoders.features.evaluation import Evaluation
+from sae_lens_transcoders.evaluation.evaluate import SetEvaluation
 from sae_lens_transcoders.files import save_under_free_name, staged
 from sae_lens_transcoders.models.fingerprint import fingerprint
 from sae_lens_transcoders.models.hook_names import site_id
@@ -26,23 +26,25 @@ from sae_lens_transcoders.models.lower_layers import load_lower_layers
 from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.ops.job import leave_job_at_exit
 from sae_lens_transcoders.training import checkpoints, results, tracking
-from sae_lens_transcoders.training.calibration import Calibration
+from sae_lens_transcoders.training.calibration import Calibration, link_layers
 from sae_lens_transcoders.training.launch import join_job
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
 from sae_lens_transcoders.training.results import evaluate_run
 from sae_lens_transcoders.training.settings import RunnerConfig, RunSettings
 from sae_lens_transcoders.training.source_checks import check_sources
+from sae_lens_transcoders.training.step import train_step
 from sae_lens_transcoders.training.stopping import CheckpointSchedule, stop_requests
 from sae_lens_transcoders.training.store import ActivationStore
 from sae_lens_transcoders.training.trainer import Trainer
+from sae_lens_transcoders.transcoders.sets import Transcoders
 
 logger = logging.getLogger(__name__)
 _STEPS_BETWEEN_CHECKS = 10
 
 
 class TranscoderTrainingRunner:
-    """Takes the arguments of SAELens's runner. `override_sae` is a transcoder to fine-tune.
+    """Takes the arguments of SAELens's runner. `override_sae` is what to fine-tune.
 
     The constructor checks the settings and the data, then loads the model. `run` calibrates or
     resumes, trains, saves and evaluates. Each step takes x and y (train_batch_size_tokens, d_in),
@@ -54,7 +56,7 @@ class TranscoderTrainingRunner:
         cfg: RunnerConfig,
         override_dataset: Data | None = None,
         override_model: nn.Module | None = None,
-        override_sae: Transcoder | None = None,
+        override_sae: Transcoders | None = None,
     ) -> None:
         settings, ranks = join_job(RunSettings.from_sae_lens(cfg))
         self.cfg, self.settings, self.ranks = cfg, settings, ranks
@@ -123,7 +125,6 @@ class TranscoderTrainingRunner:
     def export(self, layer: int) -> Transcoder:
         """A layer's transcoder as it now stands, on the CPU of the first rank."""
         self.trainers[layer].require_finite(weights_too=True)
-        self.trainers[layer].spare_pages.clear()  # to make room
         metadata = self.plan.metadata(layer, self._fingerprints[layer])
         return self.trainers[layer].module.export(metadata)
 
@@ -140,13 +141,18 @@ class TranscoderTrainingRunner:
         store.model_pass.replay.is_recording = True
         with tqdm(desc="Calibrating", unit="batch", disable=not self.ranks.is_first) as bar:
             while waiting:
-                for layer, x, y in store.next_batch():
+                for layer, x, y in (
+                    one for own in store.next_batch() for one in zip(*own, strict=True)
+                ):
                     if layer in waiting and waiting[layer].has_enough:
                         waiting.pop(layer).finish(x, y)
                     elif layer in waiting:
                         waiting[layer].add(x, y)
                 bar.update()
         store.model_pass.replay.is_recording = False
+        for layers in self.plan.groups:
+            modules = [self.trainers[layer].module for layer in layers]
+            link_layers(modules, [self.plan.starts[layer] for layer in layers])
 
     def save_checkpoint(self, prefix: str = "", folder: Path | None = None) -> Path:
         """Write a folder from which the run can resume. It also loads as a transcoder."""
@@ -196,8 +202,9 @@ class TranscoderTrainingRunner:
     def _trainer(self, layer: int) -> Trainer:
         sae = self.plan.configs[layer]
         whiten = sae.init == "data" and self.plan.starts[layer] is None
-        module = TrainingTranscoder(sae, whiten, self.settings.device, self.ranks)
-        return Trainer(module, self.settings)
+        cfg, n_later = self.settings, len(self.plan.later_layers(layer))
+        module = TrainingTranscoder(sae, whiten, cfg.device, self.ranks, n_later, cfg.autocast)
+        return Trainer(module, cfg)
 
     def _resume(self, checkpoint: Path) -> None:
         state = checkpoints.read_state(checkpoint, self.ranks)
@@ -218,21 +225,25 @@ class TranscoderTrainingRunner:
                 self._step()
                 if self.n_steps % _STEPS_BETWEEN_CHECKS == 0:
                     progress.set_postfix(self._checked_progress(), refresh=False)
-                for layer, trainer in self.trainers.items():
-                    is_due = tracking.evaluation_is_due(self.plan, trainer)
-                    evaluations = self._evaluate_in_passing(layer) if is_due else {}
-                    tracking.log_step(self.plan, layer, trainer, self.store.report, evaluations)
+                self._log_step()
                 progress.update(size)
                 if self.n_steps < self.plan.n_steps:
                     self._schedule.after_step(self.n_steps, stop)
+
+    def _log_step(self) -> None:
+        for layers in self.plan.groups:
+            is_due = tracking.evaluation_is_due(self.plan, self.trainers[layers[0]])
+            found = self._evaluate_in_passing(layers) if is_due else {}
+            for layer in layers:
+                tracking.log_step(self.plan, layer, self.trainers[layer], self.store.report, found)
 
     def _step(self) -> None:
         # If this step fails, its checkpoint must hold the store as it was before this batch.
         self._store_before_step, step = self.store.state_dict(), self.n_steps
         try:
-            for layer, x, y in self.store.next_batch():
-                if self.trainers[layer].n_steps == step:
-                    self.trainers[layer].step(x, y)
+            for layers, xs, ys in self.store.next_batch():
+                if self.trainers[layers[-1]].n_steps == step:
+                    train_step([self.trainers[layer] for layer in layers], xs, ys)
         finally:
             if self.n_steps > step:
                 self._store_before_step = None
@@ -253,10 +264,10 @@ class TranscoderTrainingRunner:
         metrics = trainer.metrics()
         return {"explained": metrics["metrics/explained_variance"], "l0": metrics["metrics/l0"]}
 
-    def _evaluate_in_passing(self, layer: int) -> dict[str, Evaluation]:
-        transcoder = self.export(layer)
+    def _evaluate_in_passing(self, layers: list[int]) -> dict[str, SetEvaluation]:
+        transcoders = [self.export(layer) for layer in layers]
         try:
-            return evaluate_run(self.plan, self.model, transcoder) if self.ranks.is_first else {}
+            return evaluate_run(self.plan, self.model, transcoders) if self.ranks.is_first else {}
         except (OSError, ValueError, torch.OutOfMemoryError) as error:
             logger.warning("Training goes on without an evaluation: %s", error)
             return {}
@@ -286,11 +297,11 @@ class TranscoderTrainingRunner:
 
     def _report(self, output: Path, trained: dict[int, Transcoder]) -> None:
         """Evaluate and log. This comes after saving, so an error here cannot lose the weights."""
-        for layer, transcoder in trained.items() if self.settings.sae.eval_dataset_paths else ():
-            folder = results.layer_folder(output, self.plan, layer)
-            results.add_evaluations(
-                folder, evaluate_run(self.plan, self.model, transcoder).values()
-            )
-            if self.ranks.size > 1:  # a rank's device has room for only one whole layer
-                transcoder.to("cpu")
+        for layers in self.plan.groups if self.settings.sae.eval_dataset_paths else ():
+            found = evaluate_run(self.plan, self.model, [trained[layer] for layer in layers])
+            for layer in layers:
+                folder = results.layer_folder(output, self.plan, layer)
+                results.add_evaluations(folder, layer, found.values())
+                if self.ranks.size > 1:  # a rank's device has room for only one whole transcoder
+                    trained[layer].to("cpu")
         tracking.log_result(self.plan, output)

@@ -1,6 +1,7 @@
 """What sets the architectures apart in training: activation, penalty and saved form."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +11,7 @@ from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.ranks import Ranks
 from sae_lens_transcoders.ops.select import Activation, BatchTopK, Threshold, TopK
 from sae_lens_transcoders.training.config import (
-    BatchTopKTrainingTranscoderConfig,
     ReLUTrainingTranscoderConfig,
-    TopKTrainingTranscoderConfig,
-    TrainingTranscoderConfig,
 )
 
 DEFAULT_L1_COEFFICIENT = 0.1
@@ -25,17 +23,27 @@ class Sparsity(nn.Module):
     starting_l0: int
 
     def activation(self) -> Activation:
+        """In training, it may keep more than `activate` then does."""
         raise NotImplementedError
 
-    def penalty(self, code: Code, W_dec: Tensor, y_spread: Tensor, step: int) -> Tensor | None:
-        """Summed over tokens, and over this rank's features."""
+    def activate(self, candidates: Code) -> Code:
+        return candidates
+
+    def penalty(self, code: Code, write_norms: Callable[[], Tensor], step: int) -> Tensor | None:
+        """Summed over tokens, and over this rank's features.
+
+        `write_norms` gives the length of what each feature writes, in units of y's spread.
+        """
         return None
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
         """Update the state that gradients do not train, such as a threshold, after each step."""
 
-    def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
-        return {}
+    def restart(self, features: Tensor) -> None:
+        """These features of this rank have been revived."""
+
+    def saved_threshold(self, n_own_features: int) -> Tensor | None:
+        return None
 
 
 class TopKSparsity(Sparsity):
@@ -68,8 +76,8 @@ class BatchTopKSparsity(Sparsity):
             # The threshold drifts fast early on, so the mean looks back over 2% of the steps.
             self.threshold.lerp_(least, max(0.01, 1 / (1 + step / 50)))
 
-    def saved_weights(self, d_sae: int) -> dict[str, Tensor]:
-        return {"threshold": self.threshold.expand(d_sae)}
+    def saved_threshold(self, n_own_features: int) -> Tensor:
+        return self.threshold.expand(n_own_features)
 
 
 class PenalisedSparsity(Sparsity):
@@ -94,8 +102,8 @@ class PenalisedSparsity(Sparsity):
         weight = self.cfg.l1_coefficient or DEFAULT_L1_COEFFICIENT
         return weight * warmed_up * (self.error + self.summed_error).exp()
 
-    def penalty(self, code: Code, W_dec: Tensor, y_spread: Tensor, step: int) -> Tensor:
-        strengths = code.scaled(W_dec.norm(dim=1) / y_spread)
+    def penalty(self, code: Code, write_norms: Callable[[], Tensor], step: int) -> Tensor:
+        strengths = code.values * code.per_entry(write_norms())
         if self.cfg.penalty == "tanh":
             strengths = (self.TANH_STEEPNESS * strengths).tanh() / self.TANH_STEEPNESS
         return self.coefficient(step) * strengths.sum()
@@ -104,13 +112,3 @@ class PenalisedSparsity(Sparsity):
         if self.cfg.target_l0 is not None and step >= (self.cfg.l1_warm_up_steps or 0):
             self.error.copy_((l0 / self.cfg.target_l0).log().clamp(-1, 1))
             self.summed_error.add_(self.error, alpha=0.05).clamp_(-10, 10)
-
-
-def sparsity_for(cfg: TrainingTranscoderConfig, ranks: Ranks) -> Sparsity:
-    """`cfg` must be completed."""
-    if isinstance(cfg, ReLUTrainingTranscoderConfig):
-        return PenalisedSparsity(cfg)
-    if isinstance(cfg, BatchTopKTrainingTranscoderConfig) and cfg.k:
-        return BatchTopKSparsity(cfg.k, ranks)
-    assert isinstance(cfg, TopKTrainingTranscoderConfig) and cfg.k
-    return TopKSparsity(cfg.k, bool(cfg.signed), ranks)

@@ -1,7 +1,7 @@
 """Shuffled training batches in which each source has its exact share.
 
 Only x is stored, and y = mlp(x) is computed when a batch is served. Which tokens make up a batch
-does not depend on the layers being trained, so each layer sees what it would see alone.
+does not depend on the layers being trained, so a per-layer transcoder sees what it would see alone.
 Nor does it depend on the number of ranks: they divide the model's work, and all get the batch.
 """
 
@@ -9,7 +9,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from sae_lens_transcoders.data.mixing import quotas
 from sae_lens_transcoders.models.adapter import ModelAdapter, device_of
 from sae_lens_transcoders.ops.statistics import outliers
 from sae_lens_transcoders.privacy import public_names
-from sae_lens_transcoders.replacement.sites import Site, mlp_site
+from sae_lens_transcoders.replacement.sites import Site, mlp_site, site_named
 from sae_lens_transcoders.training.corpora import DOMAIN, GENERAL
 from sae_lens_transcoders.training.feeds import CacheFeed, CorpusFeed, Feed
 from sae_lens_transcoders.training.model_pass import ModelPass, Tokens
@@ -61,12 +61,25 @@ class Pool:
         self._held = state["held"] and Tokens.concatenated([Tokens(**state["held"])], self._device)
 
 
+class Batch(NamedTuple):
+    """For each layer of one transcoder, x and y (tokens, d) of the same tokens."""
+
+    layers: list[int]
+    xs: list[Tensor]
+    ys: list[Tensor]
+
+
+def _site(plan: Plan, model: ModelAdapter, layer: int) -> Site:
+    site, hooks = mlp_site(model, layer), plan.other_hooks(layer)
+    return site if hooks is None else site_named(model, layer, *hooks)
+
+
 class ActivationStore:
     def __init__(
         self, plan: Plan, model: ModelAdapter, model_pass: ModelPass | None = None
     ) -> None:
         self._plan, self._cfg = plan, plan.cfg
-        self._sites = [mlp_site(model, layer) for layer in plan.layers]
+        self._sites = [_site(plan, model, layer) for layer in plan.layers]
         # x from a cache, or from a checkpoint's buffer, may have another dtype.
         self._model, self._x_dtype = model, model.dtype
         self.model_pass = model_pass or ModelPass(model, self._sites, plan.cfg, plan.ranks)
@@ -91,32 +104,33 @@ class ActivationStore:
             plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass, plan.ranks
         )
 
-    def next_batch(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """(layer, x, y) for each layer in turn, without that layer's attention sinks."""
+    def next_batch(self) -> Iterator[Batch]:
+        """For each transcoder in turn, without the attention sinks of any of its layers."""
         served = {name: pool.n_served for name, pool in self._pools.items()}
         counts = +Counter(quotas(self._plan.shares, served, self._cfg.train_batch_size_tokens))
         with self._model_precision():
             parts = [self._pools[name].take(count) for name, count in counts.items()]
         batch = Tokens.concatenated(parts, self._cfg.act_store_device)
-        for i, site in enumerate(self._sites):
-            yield site.layer, *self._pair(site, batch.x[:, i], batch.residual_ratio[:, i], counts)
+        for layers in self._plan.groups:
+            xs, ys, sinks = zip(*(self._pair(batch, layer) for layer in layers), strict=True)
+            # Ranks on different hardware might round differently, but must drop the same tokens.
+            is_sink = self._plan.ranks.all_reduce(torch.stack(sinks).any(0).cpu(), "MAX")
+            if is_sink.any():
+                for name, part in zip(counts, is_sink.split(list(counts.values())), strict=True):
+                    for layer in layers:
+                        self._outliers[layer][name] += int(part.sum())
+                xs, ys = (tuple(one[~is_sink] for one in own) for own in (xs, ys))
+            yield Batch(layers, list(xs), list(ys))
 
     @torch.no_grad()
-    def _pair(
-        self, site: Site, x: Tensor, residual_ratio: Tensor, counts: dict[str, int]
-    ) -> tuple[Tensor, Tensor]:
-        ranks, x = self._plan.ranks, x.to(device_of(site.block.mlps[0]), self._x_dtype).contiguous()
+    def _pair(self, batch: Tokens, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        """x, y, and which tokens are attention sinks."""
+        ranks, site = self._plan.ranks, self._sites[place := self._plan.layers.index(layer)]
+        read = batch.x[:, place].to(device_of(site.block.mlps[0]), self._x_dtype).contiguous()
         with self._model_precision():
-            y = ranks.all_gather(site.block.run_mlp(x[None, ranks.share(len(x))])[0], len(x))
-        # Ranks on different hardware might round differently, but must drop the same tokens.
-        sinks = ranks.all_reduce(
-            outliers(residual_ratio, y, self._cfg.sae.outlier_factor).cpu(), "MAX"
-        )
-        if not sinks.any():
-            return x, y
-        for name, part in zip(counts, sinks.split(list(counts.values())), strict=True):
-            self._outliers[site.layer][name] += int(part.sum())
-        return x[~sinks], y[~sinks]
+            y = ranks.all_gather(site.y_from(read[None, ranks.share(len(read))])[0], len(read))
+        sinks = outliers(batch.residual_ratio[:, place], y, self._cfg.sae.outlier_factor)
+        return site.x_from(read), y, sinks.to(self._cfg.act_store_device)
 
     def _model_precision(self) -> torch.autocast:
         device = device_of(self._sites[0].block.mlps[0])

@@ -8,10 +8,10 @@ from typing import Any
 import wandb
 from sae_lens.constants import SAE_CFG_FILENAME, SAE_WEIGHTS_FILENAME, SPARSITY_FILENAME
 
-from sae_lens_transcoders.features.evaluation import Evaluation
+from sae_lens_transcoders.evaluation.evaluate import SetEvaluation
 from sae_lens_transcoders.models.hook_names import site_id
 from sae_lens_transcoders.training.plan import Plan
-from sae_lens_transcoders.training.results import layer_folder, shared_settings
+from sae_lens_transcoders.training.results import figures_of, layer_folder, shared_settings
 from sae_lens_transcoders.training.settings import RunnerConfig
 from sae_lens_transcoders.training.trainer import Trainer
 
@@ -49,7 +49,7 @@ def log_step(
     layer: int,
     trainer: Trainer,
     report: Callable[[int], dict[str, Any]],
-    evaluations: dict[str, Evaluation],
+    evaluations: dict[str, SetEvaluation],
 ) -> None:
     """Log whatever is due after the trainer's last step."""
     cfg, step = plan.cfg, trainer.n_steps
@@ -65,7 +65,7 @@ def log_step(
         entries["metrics/mean_log10_feature_sparsity"] = float(log_rates.mean())
         entries["plots/feature_density_line_chart"] = wandb.Histogram(log_rates.tolist())
     for name, result in evaluations.items():
-        figures = result.to_dict().items()
+        figures = figures_of(result, layer).items()
         entries |= {f"eval/{name}/{k}": v for k, v in figures if isinstance(v, int | float)}
     if entries:
         prefix = f"{site_id(layer)}/" if cfg.sae.layers else ""

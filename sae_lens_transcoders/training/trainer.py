@@ -1,20 +1,18 @@
-"""The training step of one transcoder."""
+"""One layer in training: its optimizer, its learning rate and what is counted along the way."""
 
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from sae_lens.training.optim import get_lr_scheduler
 from torch import Tensor
 
-from sae_lens_transcoders.ops.code import Code
-from sae_lens_transcoders.ops.pages import spare_pages
+from sae_lens_transcoders.ops.adam import Adam
 from sae_lens_transcoders.ops.ranks import ShardedTensor
 from sae_lens_transcoders.ops.statistics import Reconstruction
-from sae_lens_transcoders.ops.twins import repeats_any, repeats_earlier, sketch
-from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.module import SHARDED, Encoded, TrainingTranscoder
+from sae_lens_transcoders.training.revival import revive
 from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.sparsity import PenalisedSparsity
 
@@ -53,15 +51,9 @@ class Trainer:
     def __init__(self, module: TrainingTranscoder, cfg: RunSettings) -> None:
         self.module, self.cfg = module, cfg
         self.n_steps = self.n_revived = 0
-        self.optimizer = torch.optim.Adam(
-            [{"params": [weight], "name": name} for name, weight in module.named_parameters()],
-            betas=(cfg.adam_beta1, cfg.adam_beta2),
-            eps=1e-15,  # a rare feature's gradient is far below the usual 1e-8
-            fused=True,
-        )
-        self.spare_pages = spare_pages()
+        self._weights: dict[str, Tensor] = dict(module.named_parameters())
+        self.optimizer = Adam(self._weights.values(), (cfg.adam_beta1, cfg.adam_beta2))
         self._learning_rate = LearningRate(cfg)
-        self._product_dtype = torch.bfloat16 if cfg.autocast else torch.float32
         counter = torch.zeros(module.cfg.d_sae, dtype=torch.long, device=module.W_enc.device)
         self._idle_steps = counter
         # Counts and tokens of the current sampling window and the one before it.
@@ -70,42 +62,32 @@ class Trainer:
         self._summed_loss = torch.zeros((), device=counter.device)
         self._last: dict[str, Tensor] = {}
 
-    def step(self, x: Tensor, y: Tensor) -> None:
-        """One update on x and y (tokens, d), which are the same on all ranks."""
-        module = self.module
-        u, y = module.standardise(x, self._product_dtype), y.to(module.b_dec)
-        prediction, code = module(u, self._product_dtype)
-        losses = {"mse_loss": F.mse_loss(prediction, y, reduction="sum") / module.y_spread**2}
-        penalty = module.sparsity.penalty(code, module.W_dec, module.y_spread, self.n_steps)
-        if penalty is not None:
-            losses["l1_loss"] = module.ranks.all_reduce_sum(penalty)
-        loss = torch.stack(list(losses.values())).sum() / len(x)
-        loss.backward()
-        self._update()
+    def learn(self, encoded: Encoded, errors: Tensor, y: Tensor) -> None:
+        """One update, from the errors (tokens, layers, d) of its own layer and of later ones."""
+        module, error = self.module, errors[:, 0]
+        gradients, penalty = module.backward(encoded, errors, self.n_steps)
+        rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
+        rates = {weight: rate * module.step_sizes[name] for name, weight in self._weights.items()}
+        self.optimizer.step(gradients, rates, self.n_steps)
         step, self.n_steps = self.n_steps, self.n_steps + 1  # at once, in case of an error below
         with torch.no_grad():
-            counts = module.ranks.all_gather(code.firing_counts(), module.cfg.d_sae)
-            l0 = counts.sum() / len(x)
-            module.sparsity.observe(code, l0, step)
-            self._count(counts, len(x), step)
+            counts = module.ranks.all_gather(encoded.code.firing_counts(), module.cfg.d_sae)
+            l0, loss = counts.sum() / len(y), error.square().sum() / len(y)
+            module.sparsity.observe(encoded.code, l0, step)
+            self._count(counts, len(y), step)
+            self._last, self._last_batch = {"losses/mse_loss": loss}, (y, error)
+            if penalty is not None:
+                self._last["losses/l1_loss"] = module.ranks.all_reduce(penalty.detach(), "SUM")
+                loss = loss + self._last["losses/l1_loss"]
+            self._last |= {"losses/overall_loss": loss, "metrics/l0": l0}
             self._summed_loss += loss
-            self._last = {f"losses/{name}": value / len(x) for name, value in losses.items()}
-            self._last |= {"losses/overall_loss": loss.detach(), "metrics/l0": l0}
-            self._last_batch = y, prediction.detach()
             if module.cfg.revive_dead_features and self._is_time_to_revive():
-                self._revive(u, y - prediction, code)
+                self._revive(encoded, -module.y_spread * error)
 
     def _is_time_to_revive(self) -> bool:
         """Not in the last tenth of the run, where a new feature has no time to become useful."""
         interval = min(REVIVAL_INTERVAL, self.cfg.dead_feature_window)
         return self.n_steps % interval == 0 and self.n_steps < 0.9 * self.cfg.n_scheduled_steps
-
-    def _update(self) -> None:
-        rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * self.module.step_sizes[group["name"]]
-        self.optimizer.step()
-        self.optimizer.zero_grad()
 
     def _count(self, counts: Tensor, n_tokens: int, step: int) -> None:
         if step % self.cfg.feature_sampling_window == 0:
@@ -116,48 +98,18 @@ class Trainer:
         self._window_tokens[0] += n_tokens
         self._idle_steps.add_(1).masked_fill_(counts > 0, 0)
 
-    def _revive(self, u: Tensor, error: Tensor, code: Code) -> None:
-        """Resample each dead feature from one of the tokens with the largest error.
-
-        Its encoder row points at that token, and its bias makes it fire about as often as other
-        features do. Its decoder row is a quarter of the least-squares fit to the error on the
-        tokens where it then fires.
-        """
-        module, ranks = self.module, self.module.ranks
-        all_dead = self.dead_features.nonzero()[: len(u) // 4, 0]
-        if not len(all_dead) or not len(
-            active := ranks.all_gather(code.values[code.values > 0].float())
-        ):
-            return
-        worst = error.norm(dim=1).argsort(descending=True, stable=True)
-        worst = worst[~repeats_earlier(sketch(error[worst]))][: len(all_dead)]
-        all_dead = all_dead[: len(worst)]
-        is_own = (all_dead >= module.features.start) & (all_dead < module.features.stop)
-        dead = all_dead[is_own] - module.features.start
-        tokens = worst[is_own]
-        usual_norm = ranks.all_gather(module.W_enc.norm(dim=1)).median()
-        rows = F.normalize(u[tokens] - u.mean(0), dim=1) * usual_norm
-        n_firings = min(len(u), max(2, len(active) // module.cfg.d_sae))
-        strongest, where = (rows @ u.T).topk(n_firings)
-        bias = active.kthvalue(1 + len(active) // 10).values - strongest[:, -1]
-        acts = strongest + bias[:, None]
-        fit = F.embedding_bag(where, error, per_sample_weights=acts, mode="sum")
-        # A feature that would duplicate another stays dead until the next revival.
-        sketches = ranks.all_gather(sketch(fit))
-        is_copy = ranks.all_reduce(repeats_any(sketches, module.W_dec), "MAX")
-        is_new = ~(is_copy | repeats_earlier(sketches))
-        all_dead, dead, new = all_dead[is_new], dead[is_new[is_own]], is_new[is_own]
-        module.W_enc[dead], module.b_enc[dead] = rows[new], bias[new]
-        module.W_dec[dead] = (0.25 * fit / acts.square().sum(1, keepdim=True))[new]
-        for weight in (module.W_enc, module.b_enc, module.W_dec):
-            state = self.optimizer.state[weight]
-            state["exp_avg"][dead] = 0
+    def _revive(self, encoded: Encoded, missing: Tensor) -> None:
+        module, own = self.module, self.module.features
+        revived = revive(module, self.dead_features, encoded.u, encoded.code, missing)
+        rows = revived[(revived >= own.start) & (revived < own.stop)] - own.start
+        for name in self._sharded_names() if len(revived) else ():
+            state = self.optimizer.state[self._weights[name]]
+            state["exp_avg"][rows] = 0
             # Not zero, with which Adam's first steps would be many times the usual size.
-            state["exp_avg_sq"][dead] = (
-                ranks.all_reduce_sum(state["exp_avg_sq"].sum(0)) / module.cfg.d_sae
-            )
-        self._idle_steps[all_dead] = 0
-        self.n_revived += len(all_dead)
+            total = module.ranks.all_reduce(state["exp_avg_sq"].sum(0), "SUM")
+            state["exp_avg_sq"][rows] = total / module.cfg.d_sae
+        self._idle_steps[revived] = 0
+        self.n_revived += len(revived)
 
     @property
     def dead_features(self) -> Tensor:
@@ -183,8 +135,8 @@ class Trainer:
         """The last step's metrics, from before its update, under the names that SAELens logs."""
         metrics = {name: float(value) for name, value in self._last.items()}
         if self._last:
-            fit = Reconstruction()
-            fit.add(*self._last_batch)
+            fit, (y, error) = Reconstruction(), self._last_batch
+            fit.add(y, y.to(error) + self.module.y_spread * error)
             metrics["metrics/explained_variance"] = fit.variance_explained
             metrics["metrics/explained_variance_release"] = fit.variance_explained_release
             metrics["details/current_learning_rate"] = self._learning_rate.at(self.n_steps - 1)
@@ -221,14 +173,20 @@ class Trainer:
         self.module.load_state_dict(state["weights"])
         self.module.step_sizes = state["step_sizes"]
         for name, weight in self.module.named_parameters():
-            moments = state["adam"][name].items()
-            self.optimizer.state[weight] = {k: v.to(weight.device, copy=True) for k, v in moments}
+            self.optimizer.state[weight] = {
+                key: moment.to(weight.device, copy=True)
+                for key, moment in state["adam"][name].items()
+                if key != "step"  # which checkpoints had up to version 3
+            }
         self.n_steps, self.n_revived = state["n_steps"], state["n_revived"]
         self._idle_steps.copy_(state["idle_steps"])
         self._firing_counts.copy_(state["firing_counts"])
         self._window_tokens = state["window_tokens"]
 
+    def _sharded_names(self) -> list[str]:
+        return [name for name in SHARDED if name in self._weights]
+
     def _sharded_places(self, weights: Any, adam: Any) -> Iterator[tuple[dict[str, Any], str]]:
-        for name in self.module.SHARDED:
+        for name in self._sharded_names():
             yield weights, name
             yield from ((adam[name], key) for key in adam[name] if key != "step")

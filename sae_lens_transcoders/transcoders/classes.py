@@ -1,4 +1,4 @@
-"""SAELens's transcoder classes with a sparse `forward`, and the two signed ones that it lacks.
+"""SAELens's transcoder classes with a sparse `forward`, and the signed and cross-layer ones.
 
 `W_enc` has SAELens's shape, (d_in, d_sae). Read from a file with one row for each feature, it
 is a transposed view, so loading copies nothing.
@@ -19,6 +19,8 @@ from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleFormula, for
 
 SPARSE_PREFIX = "sparse_"
 """Names our classes in SAELens's registry. Their configs are SAELens's own, and load without us."""
+CROSS_LAYER_PREFIX = "cross_layer_"
+LATER_DECODERS = "W_dec_later", "decoder_gains"
 
 
 class _Sparse(sae_lens.Transcoder):
@@ -86,6 +88,74 @@ class _KeepLargest(nn.Module):
         return torch.zeros_like(z).scatter(-1, indices, values)
 
 
+class CrossLayer(_Sparse):
+    """One layer of a cross-layer transcoder, whose layers are named in its metadata.
+
+    The usual weights are its encoder, and what it writes to its own layer. Its features write
+    `W_dec_later` (d_sae, later layers, d_out) to the later ones. With tied decoders that is
+    (d_sae, 1, d_out), and each later layer gets it times `decoder_gains` (d_sae, later layers).
+    """
+
+    W_dec_later: Tensor | None
+    decoder_gains: Tensor | None
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__(cfg)
+        for name in LATER_DECODERS:
+            self.register_parameter(name, None)
+        self._mapping: tuple[int, Callable[[], None]] | None = None
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        for name in LATER_DECODERS:
+            if name in state_dict and getattr(self, name) is None:
+                setattr(self, name, nn.Parameter(torch.empty_like(state_dict[name])))
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def guard_mapping(self, require_unchanged: Callable[[], None]) -> None:
+        """Call this check before reading `W_dec_later`, for as long as that is a file's mapping."""
+        if self.W_dec_later is not None:
+            self._mapping = self.W_dec_later.data_ptr(), require_unchanged
+
+    def later_rows(self, features: Tensor | slice, slot: int) -> Tensor:
+        """(features, d_out), like `W_dec`: for the next layer in slot 0, and so on."""
+        assert self.W_dec_later is not None
+        if self._mapping and self._mapping[0] == self.W_dec_later.data_ptr():
+            self._mapping[1]()
+        decoder, gains = self.W_dec_later, self.decoder_gains
+        decoder = decoder[:, slot if gains is None else 0]
+        if isinstance(features, slice):
+            rows = decoder[features].to(self.W_dec)
+        else:
+            rows = decoder.index_select(0, features.to(decoder.device)).to(self.W_dec)
+        return rows if gains is None else gains[features, slot, None] * rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        raise ValueError(
+            "This is one layer of a cross-layer transcoder, whose output needs the earlier layers "
+            "too. Use `splice` with all of them, or `encode` for this one's features."
+        )
+
+    def fold_W_dec_norm(self) -> None:
+        raise ValueError("A cross-layer feature has several decoder rows, and so no one norm.")
+
+    def process_state_dict_for_saving(self, state_dict: dict[str, Any]) -> None:
+        state_dict |= {name: tensor.contiguous() for name, tensor in state_dict.items()}
+
+
+class _CrossLayerConfig(sae_lens.TranscoderConfig):
+    @classmethod
+    def architecture(cls) -> str:
+        return CROSS_LAYER_PREFIX + super().architecture()
+
+
+class _CrossLayerSigned(CrossLayer, _Signed):
+    pass
+
+
+class _CrossLayerSignedConfig(_CrossLayerConfig, _SignedConfig):
+    pass
+
+
 def _variant(prefix: str, mixin: type, stock_name: str) -> Any:
     """A subclass of one of SAELens's, such as `SparseTopKTranscoder`, where pickle can find it."""
     bases = mixin, getattr(sae_lens, stock_name)
@@ -100,6 +170,8 @@ CLASSES = {
     for prefix, mixin, config_mixin, activations in [
         ("Sparse", _Sparse, _SparseConfig, ["", "TopK", "JumpReLU"]),
         ("Signed", _Signed, _SignedConfig, ["TopK"]),
+        ("CrossLayer", CrossLayer, _CrossLayerConfig, ["", "TopK", "JumpReLU"]),
+        ("CrossLayerSigned", _CrossLayerSigned, _CrossLayerSignedConfig, ["TopK"]),
     ]
     for name in [
         f"{activation}{skip}Transcoder" for activation in activations for skip in ("", "Skip")

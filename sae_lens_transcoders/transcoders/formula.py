@@ -11,7 +11,6 @@ from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code, encode
 from sae_lens_transcoders.ops.dense import linear
-from sae_lens_transcoders.ops.ranks import ALONE, Ranks
 from sae_lens_transcoders.ops.select import Activation, Threshold, tokens_per_chunk
 
 
@@ -27,8 +26,6 @@ class Formula:
     activation: Activation
     product_dtype: torch.dtype | None = None
     """The precision of the dense products; by default that of the weights."""
-    ranks: Ranks = ALONE
-    """With several, each holds a share of the features."""
 
     def chunks(self, x: Tensor) -> tuple[Tensor, ...]:
         """x (..., d_in) as (tokens, d_in) beside the weights, in parts small enough to encode."""
@@ -40,11 +37,7 @@ class Formula:
 
     def decode(self, code: Code, x: Tensor) -> Tensor:
         """(tokens, d_out). Only a skip connection reads x."""
-        return self.feature_output(code) + self.bias_and_skip(x)
-
-    def feature_output(self, code: Code) -> Tensor:
-        """The features' part of the output."""
-        return self.ranks.all_reduce_sum(code.decode(self.W_dec))
+        return code.decode(self.W_dec) + self.bias_and_skip(x)
 
     def bias_and_skip(self, x: Tensor) -> Tensor:
         if self.W_skip is None:

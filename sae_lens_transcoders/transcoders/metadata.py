@@ -1,10 +1,13 @@
 """What a transcoder's SAELens metadata says about where it belongs."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from sae_lens import Transcoder
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
 from sae_lens.util import extract_layer_from_tlens_hook_name
+
+CROSS_LAYER, CROSS_LAYER_VERSION = "cross_layer", 1
 
 
 def layer_of(transcoder: Transcoder) -> int | None:
@@ -14,6 +17,15 @@ def layer_of(transcoder: Transcoder) -> int | None:
 
 def layer_in(metadata: Any) -> int | None:
     return extract_layer_from_tlens_hook_name(metadata.get("hook_name") or "")
+
+
+def cross_layers(metadata: Any) -> list[int]:
+    """All layers of the cross-layer transcoder that this is one layer of; otherwise none."""
+    return (metadata.get(CROSS_LAYER) or {}).get("layers", [])
+
+
+def cross_layer_metadata(layers: Iterable[int]) -> dict[str, Any]:
+    return {CROSS_LAYER: {"format_version": CROSS_LAYER_VERSION, "layers": list(layers)}}
 
 
 def require_own_decoder(metadata: Any) -> None:
@@ -26,5 +38,6 @@ def require_own_decoder(metadata: Any) -> None:
     ):
         raise ValueError(
             "This is one layer of a cross-layer transcoder whose decoders SAELens has summed, so "
-            "its output stands for no one MLP. Only `read_features` and `profile_features` take it."
+            "its output stands for no one MLP. Only `read_features` and `profile_features` take "
+            "it. For the whole transcoder, give its hub repository to `load_transcoders`."
         )

@@ -1,8 +1,8 @@
 """Transcoders for several layers of one model, behind one interface."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, partial, reduce
 from itertools import repeat
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.transcoders.formula import Formula
-from sae_lens_transcoders.transcoders.metadata import layer_of
+from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of
 from sae_lens_transcoders.transcoders.sae_lens_formula import formula_of
 
 Transcoders: TypeAlias = Transcoder | Iterable[Transcoder] | Mapping[Any, Transcoder]
@@ -24,8 +24,8 @@ FeatureNumbers = int | Iterable[int] | Mapping[int, int | Iterable[int]]
 class TranscoderSet(Sequence[Transcoder]):
     """Transcoders in the order of their layers. Each one is loaded when it is first used.
 
-    Features are encoded at one layer, and decoded into the MLP outputs of `writes_to(layer)`. Here
-    that is the same layer alone. A cross-layer set overrides that, `decode` and `decoder_rows`.
+    Features are encoded at one layer, and decoded into the MLP outputs of `writes_to(layer)`. That
+    is the same layer alone, or for a cross-layer transcoder all of its layers from there on.
 
     Like a list, it is indexed by position: `transcoders[0]` is the lowest. `at` takes a layer.
     """
@@ -71,9 +71,14 @@ class TranscoderSet(Sequence[Transcoder]):
         if not self.layers:
             raise ValueError("Give at least one transcoder.")
 
-    def require_per_layer(self) -> None:
-        if any(self.writes_to(layer) != [layer] for layer in self.layers):
-            raise ValueError("This analysis takes only per-layer transcoders.")
+    def require_whole(self, layer: int) -> None:
+        """Refuse a layer of a cross-layer transcoder whose other layers are not all here."""
+        layers = self._linked(layer)
+        if others := [n for n in layers if n not in self._loaders or self._linked(n) != layers]:
+            raise ValueError(
+                f"Layer {layer} belongs to a cross-layer transcoder of layers {layers}, and its "
+                f"layer {others[0]} is missing. Give them all, as `load_transcoders` does."
+            )
 
     def at(self, layer: int) -> Transcoder:
         """The transcoder that reads this layer."""
@@ -90,23 +95,42 @@ class TranscoderSet(Sequence[Transcoder]):
         return formula_of(self.at(layer), hooks)
 
     def writes_to(self, layer: int) -> list[int]:
-        return [layer]
+        """The layers that this one's features write to, itself first."""
+        return [other for other in self._linked(layer) if other >= layer]
 
     def sources_of(self, layer: int) -> list[int]:
-        """The layers whose features write to this one, in rising order."""
-        return [source for source in self.layers if layer in self.writes_to(source)]
+        """The layers of this set whose features write to this one, itself last."""
+        return [n for n in self._linked(layer) if n <= layer and n in self._loaders]
+
+    def _linked(self, layer: int) -> list[int]:
+        return cross_layers(self.at(layer).cfg.metadata) or [layer]
 
     def encode(self, layer: int, x: Tensor) -> Code:
         """The sparse code of a layer's input x (tokens, d_in)."""
         return self.formula(layer).encode(x)
 
-    def decode(self, layer: int, codes: Mapping[int, Code], x: Tensor) -> Tensor:
-        """A layer's output (tokens, d_out), from the codes of all layers that write to it."""
-        return self.formula(layer).decode(codes[layer], x)
+    def decode(self, layer: int, code: Code, x: Tensor, into: int) -> Tensor:
+        """(tokens, d_out): a layer's part of `into`'s output. Its own has the bias and the skip."""
+        if into == layer:
+            return self.formula(layer).decode(code, x)
+        used, own = code.compacted
+        return own.decode(self.decoder_rows(layer, used, into))
 
     def decoder_rows(self, layer: int, features: Tensor | slice, into: int) -> Tensor:
         """(features, d_out): what these features write to layer `into` for an activation of one."""
-        return self.formula(layer).decoder_rows(features)
+        if into not in (layers := self.writes_to(layer)):
+            raise ValueError(f"The features of layer {layer} write to {layers}, not to {into}.")
+        if into == layer:
+            return self.formula(layer).decoder_rows(features)
+        return self.at(layer).later_rows(features, layers.index(into) - 1)
+
+    def writes(self, layer: int, features: Tensor | slice) -> Iterator[tuple[int, Tensor]]:
+        """Each layer that these features write to, with their `decoder_rows` for it in float32."""
+        return ((n, self.decoder_rows(layer, features, n).float()) for n in self.writes_to(layer))
+
+    def total_write(self, layer: int, features: Tensor | slice) -> Tensor:
+        """(features, d_out): the sum of their `writes`."""
+        return reduce(torch.add, (rows for _, rows in self.writes(layer, features)))
 
     def by_layer(self, values: Any, is_by_layer: bool) -> dict[int, Any]:
         """Something that the user gives for each layer, or else just once for a set of one."""

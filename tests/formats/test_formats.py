@@ -270,7 +270,7 @@ def test_a_broken_file_is_named_with_the_cause(to, damage):
         ("sparsify", {"activation": "groupmax"}, "groupmax"),
         ("sparsify", {"skip_connection": True}, "does not fit its tensors"),
         ("sparsify", {"k": "20"}, "k is '20'"),
-        ("circuit_tracer", {"model_kind": "cross_layer_transcoder"}, "not transcoder_set"),
+        ("circuit_tracer", {"model_kind": "crosscoder"}, "not transcoder_set"),
         ("circuit_tracer", {"activation": "topk"}, "k is None"),
         ("circuit_tracer", {"activation": "gelu"}, "gelu"),
         ("circuit_tracer", {"feature_input_hook": None}, "no feature_input_hook"),

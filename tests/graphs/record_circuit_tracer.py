@@ -4,6 +4,7 @@ Run this from `tests/`, in circuit-tracer's own environment: python -m graphs.re
 """
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from circuit_tracer import attribute
@@ -12,6 +13,7 @@ from circuit_tracer.replacement_model.replacement_model_transformerlens import (
     TransformerLensReplacementModel,
 )
 from circuit_tracer.transcoder.activation_functions import JumpReLU, TopK
+from circuit_tracer.transcoder.cross_layer_transcoder import load_clt
 from circuit_tracer.transcoder.single_layer_transcoder import SingleLayerTranscoder, TranscoderSet
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
@@ -33,6 +35,15 @@ def transcoder_set(weights_by_layer, k):
         layers[layer] = SingleLayerTranscoder(d_model, n_features, activation, layer, **options)
         layers[layer].load_state_dict(weights, strict=False)
     return TranscoderSet(layers, "mlp.hook_in", "mlp.hook_out")
+
+
+def transcoders_of(kind):
+    if kind != "cross-layer":
+        weights = [cases.weights(kind, layer) for layer in range(cases.N_LAYERS)]
+        return transcoder_set(weights, cases.K * (kind == "topk"))
+    with TemporaryDirectory() as folder:
+        cases.save_cross_layer(folder)
+        return load_clt(folder, *cases.HOOKS, dtype=torch.float32, lazy_decoder=False)
 
 
 def lens_model(name, transcoders):
@@ -61,8 +72,7 @@ def lens_model(name, transcoders):
 def main():
     recorded = {}
     for name, kind in ((name, kind) for name in cases.MODELS for kind in cases.KINDS):
-        weights = [cases.weights(kind, layer) for layer in range(cases.N_LAYERS)]
-        model = lens_model(name, transcoder_set(weights, cases.K * (kind == "topk")))
+        model = lens_model(name, transcoders_of(kind))
         graph = attribute(cases.TOKENS, model, batch_size=16)
         n_features, n_logits = len(graph.selected_features), len(graph.logit_targets)
         matrix = graph.adjacency_matrix[:, :-n_logits]

@@ -78,7 +78,10 @@ def test_edges_equal_circuit_tracers(name, kind):
     words = Tokenizer(models.WordLevel({str(i): i for i in range(32)}, "0"))
     model.tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
     k = peer_cases.K * (kind == "topk")
-    ours = [transcoder(peer_cases.weights(kind, n), n, k, signed=bool(k)) for n in layers]
+    if kind == "cross-layer":
+        ours = slt.load_transcoders(peer_cases.save_cross_layer("clt"))
+    else:
+        ours = [transcoder(peer_cases.weights(kind, n), n, k, signed=bool(k)) for n in layers]
     graph = slt.attribute(model, ours, peer_cases.TOKENS, max_nodes=None)
 
     assert [target.number for target in graph.targets] == theirs["logits"].tolist()
@@ -115,6 +118,8 @@ def test_an_edge_is_the_effect_of_removing_its_source(
     for module, constant, value in [
         (patterns, "MAX_STORED_WEIGHTS", 0),
         (attention, "QUERY_BLOCK", 25),
+        (attention, "MAX_WEIGHTS_AT_ONCE", 2000),
+        (attention, "MIN_QUERIES", 7),
         (delta_net, "CHUNK", 16),
         (edges, "_NUMBERS_AT_ONCE", 1),
     ]:

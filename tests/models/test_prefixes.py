@@ -88,7 +88,7 @@ def test_training_gets_each_distinct_tokens_own_input_once(name, layer, settings
     sizes["activations_mixing_fraction"] = 0
     place = {"model_name": model_folder(name), "hook_name": f"blocks.{layer}.mlp"}
     cfg = settings_for({"outlier_factor": torch.inf}, **sizes, **place)
-    ((_, x, _),) = LanguageModelSAETrainingRunner(cfg, override_dataset=rows).store.next_batch()
+    ((_, (x,), _),) = LanguageModelSAETrainingRunner(cfg, override_dataset=rows).store.next_batch()
     distances = torch.cdist(x, expected, p=torch.inf)
     assert distances.amin(0).max() < 2e-4 and distances.amin(1).max() < 2e-4
     torch.testing.assert_close(x.mean(0), expected.mean(0), atol=1e-5, rtol=0)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from sae_lens_transcoders.models.precision import use_fast_products
-from sae_lens_transcoders.ops import dense, pages, select, sparse
+from sae_lens_transcoders.ops import dense, select, sparse
 from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
@@ -48,7 +48,10 @@ def test_values_and_gradients_equal_the_dense_twin(name, device, monkeypatch):
 
     code = encode(*ours[:3], rule)
     output = code.decode(ours[3])
-    ((output * direction.to(device)).sum() + code.scaled(ours[3].norm(dim=1)).sum()).backward()
+    (
+        (output * direction.to(device)).sum()
+        + (code.values * code.per_entry(ours[3].norm(dim=1))).sum()
+    ).backward()
     acts = dense_activations(twin[0] @ twin[1].T + twin[2], rule)
     expected = acts @ twin[3]
     ((expected * direction).sum() + (acts * twin[3].norm(dim=1)).sum()).backward()
@@ -68,7 +71,7 @@ def test_the_triton_kernels_equal_dense_products(dtype, width, device, monkeypat
     kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels")
     if device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton either compiles or interprets")
-    monkeypatch.setattr(sparse, "_kernels_for", lambda _: kernels)
+    monkeypatch.setattr(sparse, "kernels_for", lambda _: kernels)
     matrix = torch.randn(6, 40) * (torch.rand(6, 40) < torch.linspace(0, 1, 6)[:, None])
     tensors = matrix, torch.randn(6, width), torch.randn(width, 40).T
     matrix, left, right = (t.to(device, dtype) for t in tensors)
@@ -87,13 +90,13 @@ def test_the_triton_kernels_equal_dense_products(dtype, width, device, monkeypat
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton either compiles or interprets")
 def test_the_whole_backward_pass_through_the_interpreted_kernels(monkeypatch):
     kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels")
-    monkeypatch.setattr(sparse, "_kernels_for", lambda _: kernels)
+    monkeypatch.setattr(sparse, "kernels_for", lambda _: kernels)
     test_other_precisions_give_close_values_and_gradients(torch.float64, "cpu")
 
 
 @pytest.mark.gpu
 def test_a_gpu_without_triton(monkeypatch):
-    monkeypatch.setattr(sparse, "_kernels_for", lambda _: None)
+    monkeypatch.setattr(sparse, "kernels_for", lambda _: None)
     test_other_precisions_give_close_values_and_gradients(torch.bfloat16, "cuda")
 
 
@@ -170,14 +173,6 @@ def test_the_cpus_dense_product_equals_float64(shape, transposed):
     torch.testing.assert_close(W.grad, x.reshape(-1, 256).sum(0).expand(300, -1))
 
 
-def test_gradients_that_are_made_in_blocks_equal_the_dense_twin(monkeypatch):
-    monkeypatch.setattr(sparse, "_BLOCK_BYTES", 7 * 24 * 4)
-    for name in ("topk", "sparse relu"):
-        test_values_and_gradients_equal_the_dense_twin(name, "cpu", monkeypatch)
-    monkeypatch.setattr(sparse, "_BLOCK_BYTES", 1)
-    test_other_precisions_give_close_values_and_gradients(torch.bfloat16, "cpu")
-
-
 def test_a_model_with_fast_products_gives_the_same_output():
     model = torch.nn.Sequential(torch.nn.Linear(256, 300), torch.nn.Linear(300, 256, bias=False))
     with torch.no_grad():
@@ -210,19 +205,6 @@ def test_forward_mode_is_refused_rather_than_wrong():
         encode(torch.autograd.forward_ad.make_dual(x, x), W, torch.zeros(512), TopK(3))
 
 
-def test_pages_are_used_again_only_once_no_tensor_has_them():
-    spare, like = pages.spare_pages(), torch.ones(1, 7)
-    spare.clear()
-    first = pages.empty_rows(5, like).fill_(1)
-    address, kept = first.data_ptr(), first[2:].detach()
-    del first
-    second = pages.empty_rows(5, like).fill_(2)
-    assert second.data_ptr() != address and (kept == 1).all()
-    del kept
-    assert pages.empty_rows(6, like).data_ptr() != address
-    assert pages.empty_rows(5, like).data_ptr() == address
-
-
 @pytest.fixture
 def remove_operator(monkeypatch):
     """torch caches an operator on its namespace, and looks it up again if that is deleted."""
@@ -245,7 +227,7 @@ def remove_operator(monkeypatch):
 @pytest.fixture
 def no_private_sddmm(remove_operator, monkeypatch):
     remove_operator(torch.ops.aten, "_embedding_bag_per_sample_weights_backward")
-    monkeypatch.setattr(sparse, "_kernels_for", lambda _: None)
+    monkeypatch.setattr(sparse, "kernels_for", lambda _: None)
     monkeypatch.setattr(sparse, "_BLOCK_BYTES", 4096)
 
 

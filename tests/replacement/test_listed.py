@@ -17,6 +17,7 @@ from sae_lens_transcoders.models.loading import hub_name
 
 from support import tiny
 from support.common import TOKEN, made_up_pairs
+from support.runs import JumpReLU, ReLU
 from support.stand_in_hub import repository
 from support.truth import activations, random_weights, release_transcoder
 
@@ -189,18 +190,27 @@ def test_their_names_and_slips_in_them():
         slt.load_transcoder("mwhanna-qwen3-8b-transcoders/Layer24")
 
 
-def test_a_site_that_is_not_ours_is_neither_fine_tuned_nor_attributed_unseen(listed, settings_for):
+def test_fine_tuning_at_their_own_site(listed, settings_for):
     model, transcoder, truth, _ = listed
-    cfg = settings_for(
-        slt.ReLUTrainingTranscoderConfig(), model_name=model.original_model.name_or_path
+    kind = ReLU if truth.name == "qwen3" else JumpReLU
+    sizes = {"train_batch_size_tokens": 60, "context_size": 16, "activations_mixing_fraction": 0}
+    cfg = settings_for(kind(), model_name=model.original_model.name_or_path, lr=1e-12, **sizes)
+    runner = slt.TranscoderTrainingRunner(cfg, override_dataset=TOKENS, override_sae=transcoder)
+    ((_, xs, ys),) = runner.store.next_batch()
+    for got, wanted in zip((*xs, *ys), truth.pairs(), strict=True):
+        close(got, wanted[:, 1:].flatten(0, 1))
+    runner.run()
+    spliced = model.run_with_hooks(
+        TOKENS, fwd_hooks=slt.splice(model, slt.load_transcoder("output"))
     )
-    if truth.name == "qwen3":
-        assert slt.TranscoderTrainingRunner(cfg, override_sae=transcoder).plan.layers == [1]
-        return
-    transcoder.threshold.data.fill_(0.1)
-    cfg.sae = slt.BatchTopKTrainingTranscoderConfig(k=8)
-    with pytest.raises(ValueError, match="We train from an MLP's input to its raw output"):
+    close(spliced, truth.logits(lambda x, y: truth.output(x)))
+    transcoder.cfg.metadata.hook_name, cfg.output_path = "blocks.1.hook_resid_pre", None
+    with pytest.raises(ValueError, match="We train from an MLP's input, or the stream before it"):
         slt.TranscoderTrainingRunner(cfg, override_sae=transcoder)
+
+
+def test_a_site_that_is_not_ours_is_not_attributed_unseen(listed):
+    model, transcoder, truth, _ = listed
     if truth.name == "gemma2":
         seen = (contrast := slt.Contrast(model, made_up_pairs(), TOKEN)).observe(sweep=False)
         with pytest.raises(ValueError, match="which was not observed"):

@@ -1,13 +1,17 @@
 """Tiny models and transcoders that circuit-tracer's environment can build too, bit for bit."""
 
 import zlib
+from pathlib import Path
 
 import torch
 import transformers as tf
+import yaml
+from safetensors.torch import save_file
 
 D, N_LAYERS, N_FEATURES, K = 16, 3, 12, 3
 TOKENS = [0, 5, 9, 17, 5, 30]
-MODELS, KINDS = ("gpt2", "llama"), ("relu", "topk", "jumprelu", "skip")
+MODELS, KINDS = ("gpt2", "llama"), ("relu", "topk", "jumprelu", "skip", "cross-layer")
+HOOKS = "hook_resid_mid", "hook_mlp_out"
 
 
 def seeded(name, *shape):
@@ -35,3 +39,19 @@ def weights(kind, layer):
     found = {name: 0.25 * seeded(f"{name}{layer}", *shape) for name, shape in shapes.items()}
     found["b_enc"] -= 0.5
     return found | ({"threshold": torch.linspace(0, 0.5, N_FEATURES)} if kind == "jumprelu" else {})
+
+
+def save_cross_layer(folder):
+    """In circuit-tracer's layout, at the hooks of its published ones."""
+    (folder := Path(folder)).mkdir(exist_ok=True)
+    config = dict(zip(("feature_input_hook", "feature_output_hook"), HOOKS, strict=True))
+    (folder / "config.yaml").write_text(
+        yaml.dump(config | {"model_kind": "cross_layer_transcoder"})
+    )
+    for layer in range(N_LAYERS):
+        own = {f"{name}_{layer}": tensor for name, tensor in weights("jumprelu", layer).items()}
+        del own[name := f"W_dec_{layer}"]
+        save_file(own, folder / f"W_enc_{layer}.safetensors")
+        decoder = 0.25 * seeded(name, N_FEATURES, N_LAYERS - layer, D)
+        save_file({name: decoder}, folder / f"{name}.safetensors")
+    return folder

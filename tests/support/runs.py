@@ -11,10 +11,11 @@ from sae_lens import LanguageModelSAETrainingRunner
 
 import sae_lens_transcoders as slt
 
-ReLU, TopK, BatchTopK = (
+ReLU, TopK, BatchTopK, JumpReLU = (
     slt.ReLUTrainingTranscoderConfig,
     slt.TopKTrainingTranscoderConfig,
     slt.BatchTopKTrainingTranscoderConfig,
+    slt.JumpReLUTrainingTranscoderConfig,
 )
 
 ARCHITECTURES = {
@@ -23,6 +24,7 @@ ARCHITECTURES = {
     "topk": (TopK, {"k": 8}, "topk_{}transcoder"),
     "signed": (TopK, {"k": 8, "signed": True}, "signed_topk_{}transcoder"),
     "batchtopk": (BatchTopK, {"k": 8}, "jumprelu_{}transcoder"),
+    "jumprelu": (JumpReLU, {"target_l0": 8}, "jumprelu_{}transcoder"),
 }
 
 TOKENS = torch.randint(256, (8, 32), generator=torch.Generator().manual_seed(0))
@@ -30,6 +32,23 @@ TOKENS = torch.randint(256, (8, 32), generator=torch.Generator().manual_seed(0))
 
 def train(cfg, **overrides):
     return LanguageModelSAETrainingRunner(cfg, **overrides).run()
+
+
+def watch_updates(trainer):
+    """A list that gets, for each update, every weight's name with its dense gradient before it."""
+    names, seen = {weight: name for name, weight in trainer.module.named_parameters()}, []
+
+    def dense(weight, gradient):
+        if isinstance(gradient, torch.Tensor):
+            return gradient
+        return torch.cat([block for _, block in gradient.blocks(weight)])
+
+    @torch.no_grad()
+    def record(_, args, kwargs):
+        seen.append({names[w]: dense(w, gradient).double() for w, gradient in args[1].items()})
+
+    trainer.optimizer.register_step_pre_hook(record)
+    return seen
 
 
 def metrics(folder="output"):

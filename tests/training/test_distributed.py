@@ -113,6 +113,16 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
             name: (config(d_sae=101, skip_connection=True, **options), {})
             for name, (config, options, _) in ARCHITECTURES.items()
         },
+        **{
+            f"cross-layer {name}": (
+                config(
+                    d_sae=101, layers=[0, 1, 3], cross_layer=True, tied_decoders=tied, **options
+                ),
+                {},
+            )
+            for name, tied in (("topk", False), ("jumprelu", False), ("tanh", True))
+            for config, options, _ in [ARCHITECTURES[name]]
+        },
         "k above a share": ({"d_sae": 20, "k": 15, "init": "biases"}, {}),
         "mixed layers": (mixed | {"layers": [0, 2]}, {}),
         "evaluated": (held_out, {"logger": logger, "n_eval_batches": 1}),

@@ -94,8 +94,8 @@ def test_every_architecture_resumes_exactly_on_many_layers(name, settings_for, m
     first = whole_checkpoints()[0]
     assert slt.load_transcoder(first, layer=2).cfg.d_sae == 256
 
-    steps, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *args: steps.append(step(*args)))
+    steps, step = [], Trainer.learn
+    monkeypatch.setattr(Trainer, "learn", lambda *args: steps.append(step(*args)))
     again = {"lr_warm_up_steps": 9, "dead_feature_window": 2, "output_path": None}
     resumed = train(settings_for(sae, resume_from_checkpoint=str(first), **again))
     assert len(steps) == 2 * 13
@@ -172,9 +172,9 @@ def test_other_settings_or_data_do_not_resume(settings_for):
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(settings_for, monkeypatch):
-    step = Trainer.step
+    step = Trainer.learn
     monkeypatch.setattr(
-        Trainer, "step", lambda t, x, y: step(t, x, y * (torch.nan if t.n_steps == 6 else 1))
+        Trainer, "learn", lambda t, x, e, y: step(t, x, e * (torch.nan if t.n_steps == 6 else 1), y)
     )
     with pytest.raises(FloatingPointError, match="not finite by step 7"):
         train(settings_for({"checkpoint_every_minutes": 1e-9}))
@@ -233,7 +233,7 @@ def test_a_bad_row_in_a_later_source_rewinds_the_earlier_ones(settings_for):
 
 @pytest.mark.parametrize("failing_call", [10, 11])
 def test_an_error_between_two_layers_steps_resumes_exactly(failing_call, settings_for, monkeypatch):
-    sae, step, calls = {"layers": [0, 2]}, Trainer.step, itertools.count()
+    sae, step, calls = {"layers": [0, 2]}, Trainer.learn, itertools.count()
     unbroken = train(settings_for(sae, output_path=None))
 
     def step_or_fail(*args):
@@ -241,7 +241,7 @@ def test_an_error_between_two_layers_steps_resumes_exactly(failing_call, setting
             raise torch.OutOfMemoryError
         step(*args)
 
-    monkeypatch.setattr(Trainer, "step", step_or_fail)
+    monkeypatch.setattr(Trainer, "learn", step_or_fail)
     with pytest.raises(torch.OutOfMemoryError):
         train(settings_for(sae))
     for name, resumed in train(settings_for(sae, resume_from_checkpoint="checkpoints")).items():

@@ -10,11 +10,12 @@ from sae_lens.llm_sae_training_runner import _parse_cfg_args
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.models.kinds import adapt
+from sae_lens_transcoders.training.step import train_step
 
 from support import tiny
 from support.common import DEVICES
 from support.corpus import conversations, write_jsonl
-from support.runs import ARCHITECTURES, TOKENS, BatchTopK, ReLU, TopK, metrics, train
+from support.runs import ARCHITECTURES, TOKENS, TopK, metrics, train
 from support.truth import assert_same_weights, mlp_pairs, random_weights, save_release
 
 
@@ -38,43 +39,14 @@ def test_it_learns_and_is_saved_as_it_was_trained(name, skip, device, settings_f
 
     x = mlp_pairs(llama, TOKENS)[0].flatten(0, 1)
     module = runner.trainers[1].module.cpu().eval()
-    torch.testing.assert_close(saved(x), module(module.standardise(x))[0], atol=1e-4, rtol=1e-4)
+    formula, u = module.formula(), module.standardise(x)
+    torch.testing.assert_close(saved(x), formula.decode(formula.encode(u), u), atol=1e-4, rtol=1e-4)
 
     untrained = train(settings_for(sae, training_tokens=25_000, lr=1e-12, output_path=None))
     result = score(saved)
     assert result.variance_explained > max(0.6, score(untrained).variance_explained + 0.05)
     if l0 := options.get("k") or options.get("target_l0"):
         assert result.l0 == pytest.approx(l0, rel=0.25)
-
-
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_the_step_has_the_gradients_of_the_dense_formula(name, settings_for, monkeypatch):
-    config, options, _ = ARCHITECTURES[name]
-    sae = config(d_sae=4096, skip_connection=True, **options)
-    runner = LanguageModelSAETrainingRunner(settings_for(sae))
-    runner.calibrate()
-    trainer, ((_, x, y),) = runner.trainers[1], runner.store.next_batch()
-    module = trainer.module
-    twin = {key: w.detach().double().requires_grad_() for key, w in module.named_parameters()}
-    u = module.standardise(x).double()
-    z = u @ twin["W_enc"].T + twin["b_enc"]
-    if config is TopK:
-        z = z * (z >= z.topk(8).values[:, -1:])
-    elif config is BatchTopK:
-        z = z * (z >= z.flatten().topk(8 * len(z)).values[-1])
-    acts = z if name == "signed" else z.relu()
-    error = acts @ twin["W_dec"] + twin["b_dec"] + u @ twin["W_skip"].T - y
-    loss = error.square().sum(1).mean() / module.y_spread**2
-    if config is ReLU:
-        strength = acts * twin["W_dec"].norm(dim=1) / module.y_spread
-        loss += 0.1 * (strength if name == "l1" else (8 * strength).tanh() / 8).sum(1).mean()
-    loss.backward()
-
-    monkeypatch.setattr(trainer, "_update", lambda: None)
-    trainer.step(x, y)
-    assert trainer.metrics()["losses/overall_loss"] == pytest.approx(loss.item(), rel=1e-4)
-    for key, weight in module.named_parameters():
-        assert (weight.grad - twin[key].grad).norm() < 1e-3 * twin[key].grad.norm(), key
 
 
 @pytest.mark.parametrize("init", ["data", "biases"])
@@ -177,7 +149,7 @@ def test_batches_really_hold_the_domains_tokens_evenly(settings_for, llama):
     store = LanguageModelSAETrainingRunner(cfg, override_dataset=general).store
     marker = mlp_pairs(llama, torch.tensor([[9, 9]]))[0][0, 1]
     for _ in range(5):
-        ((_, x, y),) = store.next_batch()
+        ((_, (x,), (y,)),) = store.next_batch()
         assert ((x - marker).norm(dim=1) < 1e-3).sum() == 32
         torch.testing.assert_close(y, llama.model.layers[1].mlp(x))
 
@@ -367,11 +339,11 @@ def test_bad_settings_are_refused_before_the_model_loads(
 def test_a_top_k_step_never_waits_for_the_gpu(settings_for):
     runner = LanguageModelSAETrainingRunner(settings_for(device="cuda", autocast=True))
     runner.calibrate()
-    trainer, ((_, x, y),) = runner.trainers[1], runner.store.next_batch()
-    trainer.step(x, y)
+    trainer, ((_, xs, ys),) = runner.trainers[1], runner.store.next_batch()
+    train_step([trainer], xs, ys)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        trainer.step(x, y)
+        train_step([trainer], xs, ys)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.n_steps == 2

@@ -76,37 +76,6 @@ def test_features_need_a_layer_of_the_set(amounts, complaint, transcoders, llama
         slt.steer(llama, transcoders, amounts)
 
 
-class CrossLayer(slt.TranscoderSet):
-    """Layer 1's features also write to layer 2."""
-
-    ROWS = random_weights(seed=9)["W_dec"]
-
-    def writes_to(self, layer):
-        return [1, 2] if layer == 1 else [2]
-
-    def decode(self, layer, codes, x):
-        return super().decode(layer, codes, x) + (codes[1].decode(self.ROWS) if layer == 2 else 0)
-
-    def decoder_rows(self, layer, features, into):
-        return super().decoder_rows(layer, features, into) if into == layer else self.ROWS[features]
-
-
-def test_the_interface_carries_a_cross_layer_set(transcoders, llama):
-    cross = CrossLayer({n: lambda n=n: transcoders.at(n) for n in (1, 2)})
-    acts = activations(WEIGHTS[1], mlp_pairs(llama, TOKENS)[0], 8).float()
-    feature = int(acts.sum((0, 1)).argmax())
-    kept = acts.index_fill(2, torch.tensor(feature), 0)
-    close(
-        run(llama, slt.splice(llama, cross) + slt.ablate(llama, cross, {1: feature})),
-        by_hand(
-            lambda x, y: kept @ WEIGHTS[1]["W_dec"] + WEIGHTS[1]["b_dec"],
-            lambda x, y: formula(WEIGHTS[2], x, 8) + kept @ cross.ROWS,
-        ),
-    )
-    with transcoders.at(2).hooks(fwd_hooks=[("hook_sae_acts_post", lambda acts, hook: None)]):
-        assert torch.equal(run(llama, slt.splice(llama, cross, True)), logits_of(llama, TOKENS))
-
-
 def test_a_copy_of_a_set_has_weights_of_its_own(transcoders):
     copy.deepcopy(transcoders)[0].W_dec.data.zero_()
     assert torch.equal(transcoders[0].W_dec, WEIGHTS[1]["W_dec"])

@@ -18,12 +18,17 @@ from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 @torch.no_grad()
 def cosines(transcoders: TranscoderSet, layer: int, direction: Tensor) -> Tensor:
-    """(features,): of each decoder row with the direction."""
-    rows = transcoders.decoder_rows(layer, slice(None), layer)
-    if direction.shape != rows.shape[1:] or not 0 < direction.float().norm() < torch.inf:
-        raise ValueError(f"A direction has {rows.shape[1]} finite numbers, which are not all zero.")
-    unit = F.normalize(direction.to(rows.device, torch.float32), dim=0)
-    parts = (part.float() for part in rows.split(8192))
+    """(features,): of each feature's total write with the direction."""
+    W_dec = transcoders.at(layer).W_dec
+    if direction.shape != W_dec.shape[1:] or not 0 < direction.float().norm() < torch.inf:
+        raise ValueError(
+            f"A direction has {W_dec.shape[1]} finite numbers, which are not all zero."
+        )
+    unit, starts = (
+        F.normalize(direction.to(W_dec.device, torch.float32), dim=0),
+        range(0, len(W_dec), 8192),
+    )
+    parts = (transcoders.total_write(layer, slice(start, start + 8192)) for start in starts)
     return torch.cat([part @ unit / part.norm(dim=1).clamp_min(1e-20) for part in parts]).cpu()
 
 

@@ -81,10 +81,7 @@ class Describer:
     def _lens_parts(self, layer: int, numbers: Tensor) -> list[pa.Table]:
         replacement, tables = self._replacement, []
         for part in numbers.split(_ROWS_AT_ONCE) if len(numbers) else ():
-            rows = replacement.transcoders.decoder_rows(layer, part, layer)
-            promoted, z_scores, suppressed = logit_lens(
-                replacement.adapter, replacement.site(layer), rows
-            )
+            promoted, z_scores, suppressed = logit_lens(replacement, layer, part)
             lengths = torch.full((len(part),), N_TOKENS)
             texts = [lists(lengths, self._texts(ids.flatten())) for ids in (promoted, suppressed)]
             tables.append(pa.table([texts[0], array(z_scores), texts[1]], list(_LENS_TYPES)))

@@ -103,7 +103,7 @@ class FeatureIndex(StoredIndex):
     ) -> list[Card]:
         """The other features whose decoder rows have the largest cosines with this one's."""
         (row,), own = self.rows_of([(layer, feature)]), self.own_transcoders(transcoders, [layer])
-        direction = own.decoder_rows(layer, slice(feature, feature + 1), layer)[0].detach()
+        direction = own.total_write(layer, slice(feature, feature + 1))[0].detach()
         scores = self._cosines(own, direction, layers)
         scores[row] = 0
         return self._best(scores, n)

@@ -1,18 +1,20 @@
 """Softmax attention with its pattern held fixed, which makes it linear in its values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
 
 from sae_lens_transcoders.graphs.frozen.parts import FrozenNorm, LowRank, Projection
 
-QUERY_BLOCK = 256
+QUERY_BLOCK, MIN_QUERIES = 256, 64
 MIN_LENGTH_OVER_RANK = 2
-Pattern = Callable[[Tensor | slice, int], Tensor]
-"""From some query positions and a number of keys to the weights (heads, queries, keys)."""
+MAX_WEIGHTS_AT_ONCE = 2**21
+"""On a CPU. More would leave its cache, and come from fresh pages each time."""
+ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -26,24 +28,35 @@ class RecomputedPattern:
     window: int
     soft_cap: float | None = None
 
-    def __call__(self, queries: Tensor | slice, n_keys: int) -> Tensor:
-        own, keys = self.queries[:, queries], self.keys[:, :n_keys]
+    def __call__(self, queries: Tensor | slice, n_keys: int, heads: slice = ALL) -> Tensor:
+        """The weights (heads, queries, keys). `heads` must be whole groups that share keys."""
+        first, end, _ = heads.indices(len(self.queries))
+        sharing = len(self.queries) // len(self.keys)
+        own, keys = (
+            self.queries[heads, queries],
+            self.keys[first // sharing : end // sharing, :n_keys],
+        )
         scores = (own.reshape(len(keys), -1, own.shape[-1]) @ keys.mT).view(len(own), -1, n_keys)
         if self.soft_cap:
             scores = self.soft_cap * (scores / self.soft_cap).tanh()
-        positions = torch.arange(self.keys.shape[1], device=scores.device)
-        distance = positions[queries, None] - positions[:n_keys]
-        return scores.masked_fill_((distance < 0) | (distance >= self.window), -torch.inf).softmax(
-            -1
-        )
+        positions = torch.arange(length := self.keys.shape[1], device=scores.device)
+        # Without a window, a block of queries sees all the keys before it.
+        is_whole = self.window >= length
+        start = queries.indices(length)[0] if isinstance(queries, slice) and is_whole else 0
+        distance = positions[queries, None] - positions[start:n_keys]
+        scores[:, :, start:].masked_fill_((distance < 0) | (distance >= self.window), -torch.inf)
+        return scores.softmax(-1)
 
 
 @dataclass(frozen=True)
 class StoredPattern:
     weights: Tensor
 
-    def __call__(self, queries: Tensor | slice, n_keys: int) -> Tensor:
-        return self.weights[:, queries, :n_keys]
+    def __call__(self, queries: Tensor | slice, n_keys: int, heads: slice = ALL) -> Tensor:
+        return self.weights[heads, queries, :n_keys]
+
+
+Pattern = RecomputedPattern | StoredPattern
 
 
 @dataclass(frozen=True)
@@ -112,21 +125,37 @@ class SoftmaxAttention:
     ) -> None:
         n_targets, length, _ = gradient.shape
         n_groups, width = self._n_value_heads, n_targets * self._d_head
-        at_values = None
+        at_values = gradient.new_zeros(n_groups, length, width)
         for queries, end in _query_blocks(length):
             at_heads = self.output.backward(gradient[:, queries], bias, queries)
             at_heads = at_heads.unflatten(2, (self.n_heads, -1))
-            at_heads = at_heads if heads is None else at_heads * heads[:, None, :, None]
-            # Heads that share their values are summed by the product itself.
-            weights = self.pattern(queries, end).reshape(n_groups, -1, end)
-            part = weights.mT @ at_heads.permute(2, 1, 0, 3).reshape(n_groups, -1, width)
-            if at_values is None:
-                at_values = part
-            else:
-                at_values[:, :end] += part
-        assert at_values is not None
+            at_heads = (at_heads if heads is None else at_heads * heads[:, None, :, None]).permute(
+                2, 1, 0, 3
+            )
+            for groups, own, rows, weights in self._tiles(queries, end, gradient.is_cpu):
+                # Heads that share their values are summed by the product itself.
+                sums = at_values[groups, :end]
+                part = at_heads[own, rows].reshape(len(sums), -1, width)
+                sums.baddbmm_(weights.reshape(len(sums), -1, end).mT, part)
         by_target = at_values.view(n_groups, length, n_targets, -1).permute(2, 1, 0, 3)
         self.values.backward(by_target.reshape(n_targets, length, -1), bias, into)
+
+    def _tiles(
+        self, queries: slice, n_keys: int, is_cpu: bool
+    ) -> Iterator[tuple[slice, slice, slice, Tensor]]:
+        """The pattern of a block of queries: its value heads, heads, rows and weights, in parts."""
+        n_queries, sharing = queries.stop - queries.start, self.n_heads // self._n_value_heads
+        if not is_cpu or self.n_heads * n_queries * n_keys <= MAX_WEIGHTS_AT_ONCE:
+            yield ALL, ALL, ALL, self.pattern(queries, n_keys)
+            return
+        n_rows = max(MIN_QUERIES, MAX_WEIGHTS_AT_ONCE // (sharing * n_keys))
+        for group, first in product(range(self._n_value_heads), range(0, n_queries, n_rows)):
+            heads, rows = (
+                slice(group * sharing, (group + 1) * sharing),
+                slice(first, first + n_rows),
+            )
+            own = slice(queries.start + first, min(queries.stop, queries.start + rows.stop))
+            yield slice(group, group + 1), heads, rows, self.pattern(own, n_keys, heads)
 
     def backward_from(
         self, vectors: Tensor, positions: Tensor, bias: Tensor, into: Tensor
@@ -158,7 +187,8 @@ class SoftmaxAttention:
         by_position = gradient.coefficients.transpose(0, 1).flatten(1)
         weights = into.new_zeros(self.n_heads, length, n_targets * rank)
         for queries, end in _query_blocks(length):
-            weights[:, :end] += self.pattern(queries, end).mT @ by_position[queries]
+            for _, own, rows, pattern in self._tiles(queries, end, into.is_cpu):
+                weights[own, :end] += pattern.mT @ by_position[queries][rows]
         weights = weights.unflatten(2, (n_targets, rank)).permute(2, 1, 0, 3)
         self._through_values(at_heads.view(n_targets, rank, -1), weights, bias, into)
         return True

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from sae_lens.saes.sae import SAEMetadata
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.features import evaluation
 from sae_lens_transcoders.models.kinds import adapt
 from sae_lens_transcoders.ops.twins import has_twin
 
@@ -140,7 +139,10 @@ def test_lower_blocks_run_once_and_the_figures_stay(name, kind, model_folder, mo
     with slt.hooked(model, slt.add_vector(model, slt.Vector(torch.randn(32), 2), positions="all")):
         fast = slt.evaluate(model, transcoder, tokens)
         assert len(passes) == 1
-        monkeypatch.setattr(evaluation, "lower_blocks_once", lambda *_: contextlib.nullcontext())
+        monkeypatch.setattr(
+            "sae_lens_transcoders.evaluation.evaluate.lower_blocks_once",
+            lambda *_: contextlib.nullcontext(),
+        )
         assert slt.evaluate(model, transcoder, tokens) == fast and len(passes) == 4
 
 

@@ -1,0 +1,1 @@
+"""How well transcoders stand in for their MLPs: layer by layer, and all at once."""

@@ -1,0 +1,119 @@
+"""The replacement model: all transcoders spliced in at once, so that their errors compound."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sae_lens_transcoders.data.batches import Continuation, TokenBatch, in_batches
+from sae_lens_transcoders.data.chat import ChatTemplate
+from sae_lens_transcoders.data.turns import call_token
+from sae_lens_transcoders.evaluation.predictions import Predictions, log_probabilities, turn_starts
+from sae_lens_transcoders.replacement.forward_pass import ForwardPass
+from sae_lens_transcoders.replacement.model import Reading, ReplacementModel
+
+
+@dataclass(frozen=True)
+class WholeModelEvaluation:
+    """Losses are in nats a token. A figure is None if it was skipped, or had nothing to measure."""
+
+    n_predictions: int = 0
+    loss_clean: float | None = None
+    loss_spliced: float | None = None
+    kl_spliced: float | None = None
+    """KL(clean || spliced) of the next-token distribution."""
+    top_token_agreement: float | None = None
+    n_turns: int = 0
+    """Of the assistant. At each, a model calls a tool if its top token is the call token."""
+    call_rate_clean: float | None = None
+    call_rate_spliced: float | None = None
+    call_agreement: float | None = None
+    """The share of turns at which both call, or neither does."""
+    n_graphs: int = 0
+    replacement_score: float | None = None
+    """The mean of the graphs' `scores`, like `completeness_score`."""
+    completeness_score: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class WholeModelTally:
+    """Runs contexts whole, since a start that repeats an earlier one must be spliced too."""
+
+    def __init__(
+        self, replacement: ReplacementModel, template: ChatTemplate, outlier_factor: float
+    ) -> None:
+        self._replacement, self._template, self._factor = replacement, template, outlier_factor
+        self._predictions = Predictions(replacement.adapter)
+        self._calls = torch.zeros(2, 0, dtype=torch.bool)
+        self._call_token: int | None = None
+        with suppress(ValueError):  # a model need not have a form for a call
+            self._call_token = call_token(template)
+
+    def add(self, rows: list[Continuation], batch_tokens: int) -> None:
+        for batch in in_batches([_whole(row) for row in rows], batch_tokens, batch_tokens):
+            clean, replaced = self._clean(batch)
+            spliced = self._spliced(batch, replaced)
+            counted = torch.stack([batch.counted, *replaced.values()]).all(0)
+            self._predictions.add(batch, counted, clean, {"spliced": spliced})
+            starts = turn_starts(batch, self._template) & batch.counted
+            if self._call_token is not None and starts.any():
+                calls = [self._top_tokens(h[starts]) == self._call_token for h in (clean, spliced)]
+                self._calls = torch.cat([self._calls, torch.stack(calls)], dim=1)
+
+    def result(self) -> WholeModelEvaluation:
+        mean, (clean, spliced) = self._predictions.mean, self._calls
+        shares = (
+            float(one.double().mean()) if len(one) else None
+            for one in (clean, spliced, clean == spliced)
+        )
+        return WholeModelEvaluation(
+            self._predictions.n_tokens,
+            mean("loss_clean"),
+            mean("loss_spliced"),
+            mean("kl_spliced"),
+            mean("agreement_spliced"),
+            len(clean),
+            *shares,  # type: ignore[arg-type]
+        )
+
+    def _clean(self, batch: TokenBatch) -> tuple[Tensor, dict[int, Tensor]]:
+        """The last hidden state, and by layer the tokens at which its MLP is to be replaced."""
+        model, ordinary, replaced = self._replacement.adapter, batch.counted.clone(), {}
+        for number, row in enumerate(batch.rows):
+            if row.is_conversation:  # whose tokens do not count while they repeat an earlier one's
+                ordinary[number, 1 : int(row.counted.int().argmax())] = True
+
+        def find_sinks(reading: Reading) -> None:
+            replaced[reading.state.layer] = reading.without_sinks(ordinary, self._factor)
+
+        with self._replacement.reading(
+            self._replacement.transcoders.layers, find_sinks, stop=False
+        ):
+            return model.hidden(partial(model.logits, batch.tokens)), replaced
+
+    def _spliced(self, batch: TokenBatch, replaced: dict[int, Tensor]) -> Tensor:
+        replacement, model = self._replacement, self._replacement.adapter
+
+        def replace(layer: int, forward_pass: ForwardPass, y: Tensor) -> Tensor:
+            sources = [
+                state.at(replaced[layer]) for state in replacement.sources(forward_pass, layer)
+            ]
+            output = replacement.reconstruction(sources)
+            return y.index_put((replaced[layer].to(y.device),), output.to(y))
+
+        with replacement.running((replacement.site(n), partial(replace, n)) for n in replaced):
+            return model.hidden(partial(model.logits, batch.tokens))
+
+    def _top_tokens(self, hidden: Tensor) -> Tensor:
+        return log_probabilities(self._replacement.adapter, hidden).argmax(1).cpu()
+
+
+def _whole(row: Continuation) -> Continuation:
+    counted = F.pad(row.counted, (len(row.prefix), 0))
+    return Continuation((), [*row.prefix, *row.tokens], counted, row.is_conversation)

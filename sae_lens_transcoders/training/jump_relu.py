@@ -1,0 +1,77 @@
+"""JumpReLU: each feature learns its own threshold, while their common level holds the L0.
+
+A threshold has no true gradient, so it gets a straight-through one from the pre-activations near it
+(arXiv 2407.14435). That of the usual penalty on L0 charges a price for each active feature. Here
+the price is not a setting: it is what a feature at its threshold is worth on average, which is the
+Lagrange multiplier of a constraint on L0. So a threshold falls if its feature is worth more there
+than others are, and rises if it is worth less.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.ranks import Ranks
+from sae_lens_transcoders.ops.select import Activation, Threshold
+from sae_lens_transcoders.training.sparsity import Sparsity
+
+HALF_WINDOW = 0.1
+"""Pre-activations within this share of a threshold train it."""
+LEVEL_GAIN = 0.1
+"""After each step, all thresholds are multiplied by (L0 / target) to this power."""
+
+
+class JumpReLUSparsity(Sparsity):
+    target_l0: Tensor
+
+    def __init__(self, target_l0: float | None, n_own_features: int, ranks: Ranks) -> None:
+        """Without a target, `start_from` measures one."""
+        super().__init__()
+        self._ranks, self.starting_l0 = ranks, max(1, round(target_l0 or 1))
+        self.log_threshold = nn.Parameter(torch.zeros(n_own_features))
+        self.register_buffer("target_l0", torch.tensor(float(target_l0 or 0)))
+
+    @property
+    def threshold(self) -> Tensor:
+        return self.log_threshold.detach().exp()
+
+    def activation(self) -> Activation:
+        return Threshold(self.threshold * (1 - HALF_WINDOW * self.training))
+
+    def activate(self, candidates: Code) -> Code:
+        log_thresholds = candidates.per_entry(self.log_threshold)
+        values = _Jump.apply(candidates.values.float(), log_thresholds, self._ranks)
+        return replace(candidates, values=values)
+
+    def observe(self, code: Code, l0: Tensor, step: int) -> None:
+        self.log_threshold.add_((l0 / self.target_l0).log().clamp(-1, 1), alpha=LEVEL_GAIN)
+
+    def restart(self, features: Tensor) -> None:
+        self.log_threshold[features] = self._ranks.all_gather(self.log_threshold).median()
+
+    def start_at(self, threshold: Tensor) -> None:
+        """One for all features, or one for each of this rank's."""
+        self.log_threshold.copy_(threshold.clamp_min(torch.finfo().tiny).log())
+
+    def saved_threshold(self, n_own_features: int) -> Tensor:
+        return self.threshold
+
+
+class _Jump(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, log_threshold: Tensor, ranks: Ranks) -> Tensor:
+        ctx.save_for_backward(z, threshold := log_threshold.exp())
+        ctx.ranks = ranks
+        return z * Threshold(threshold).keeps(z)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        z, threshold = ctx.saved_tensors
+        is_near = (z - threshold).abs() < HALF_WINDOW * threshold
+        worth = -threshold * grad * is_near
+        total, count = ctx.ranks.all_reduce(torch.stack([worth.sum(), is_near.sum()]), "SUM")
+        surplus = (worth - total / count.clamp_min(1)) * is_near / (2 * HALF_WINDOW)
+        return grad * (z > threshold), surplus, None
