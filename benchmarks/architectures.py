@@ -10,21 +10,26 @@ ReLU, TopK = slt.ReLUTrainingTranscoderConfig, slt.TopKTrainingTranscoderConfig
 
 def add_aux_k(trainer):
     """AuxK (arXiv 2406.04093): the d / 2 strongest dead features fit the error, at weight 1/32."""
-    module, step = trainer.module, trainer.step
+    module, learn = trainer.module, trainer.learn
 
-    def step_with_aux_k(x, y):
-        dead, most = trainer.dead_features.nonzero()[:, 0], x.shape[1] // 2
+    def learn_with_aux_k(encoded, errors, y):
+        dead, most = trainer.dead_features.nonzero()[:, 0], y.shape[1] // 2
         if len(dead):
-            u = module.standardise(x)
-            with torch.no_grad():
-                error = y - module(u)[0]
-            z = u @ module.W_enc[dead].T + module.b_enc[dead]
+            z = encoded.u @ module.W_enc[dead].T + module.b_enc[dead]
             acts = z * (z >= z.topk(min(most, len(dead))).values[:, -1:])
-            loss = (acts.relu() @ module.W_dec[dead] - error).square().sum(1).mean()
-            (loss / module.y_spread**2 / 32).backward()
-        step(x, y)
+            left = acts.relu() @ module.W_dec[dead] / module.y_spread + errors[:, 0]
+            (left.square().sum(1).mean() / 32).backward()
+        learn(encoded, errors, y)
 
-    trainer.step = step_with_aux_k
+    @torch.no_grad()
+    def add_its_gradients(_, args, kwargs):
+        for weight, own in args[1].items():
+            if weight.grad is not None:
+                blocks = [own] if torch.is_tensor(own) else [b for _, b in own.blocks(weight)]
+                args[1][weight], weight.grad = torch.cat(blocks) + weight.grad, None
+
+    trainer.learn = learn_with_aux_k
+    trainer.optimizer.register_step_pre_hook(add_its_gradients)
 
 
 def main():
@@ -37,6 +42,7 @@ def main():
             "TopK": TopK(k=32, **shared),
             "signed TopK": TopK(k=32, signed=True, **shared),
             "BatchTopK": slt.BatchTopKTrainingTranscoderConfig(k=32, **shared),
+            "JumpReLU": slt.JumpReLUTrainingTranscoderConfig(target_l0=32, **shared),
             "ReLU, L1": ReLU(**shared),
             "ReLU, L1, target 32": ReLU(target_l0=32, **shared),
             "ReLU, tanh, target 32": ReLU(target_l0=32, penalty="tanh", **shared),

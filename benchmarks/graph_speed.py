@@ -72,7 +72,10 @@ def ours(args, tokens):
     stored = (
         StoredTranscoder(w, site_metadata(n), k, bool(k)) for n, w in enumerate(weights_of(args))
     )
-    transcoders = [assemble(*one.for_loading("cpu", None, copy=True)) for one in stored]
+    if args.cross_layer:
+        transcoders = list(slt.load_transcoders(args.cross_layer))
+    else:
+        transcoders = [assemble(*one.for_loading("cpu", None, copy=True)) for one in stored]
 
     model(torch.tensor([tokens[:2]]))  # which reads the weights from their mapped file
 
@@ -93,9 +96,14 @@ def theirs(args, tokens):
     sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
     from circuit_tracer import attribute
     from circuit_tracer.graph import prune_graph
+    from circuit_tracer.transcoder.cross_layer_transcoder import load_clt
     from graphs.record_circuit_tracer import TransformerLensReplacementModel, transcoder_set
 
-    transcoders = transcoder_set(weights_of(args), K * (args.kind == "topk"))
+    if args.cross_layer:
+        options = {"dtype": torch.float32, "lazy_decoder": False}
+        transcoders = load_clt(args.cross_layer, "mlp.hook_in", "mlp.hook_out", **options)
+    else:
+        transcoders = transcoder_set(weights_of(args), K * (args.kind == "topk"))
     plain, tokenizer = (
         AutoModelForCausalLM.from_pretrained(MODEL),
         AutoTokenizer.from_pretrained(MODEL),
@@ -166,13 +174,14 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", default=[16, 64, 256])
     parser.add_argument("--nodes", type=int, default=1024)
     parser.add_argument("--kind", choices=KINDS, default="topk")
+    parser.add_argument("--cross_layer", help="one that we trained, in circuit-tracer's layout")
     parser.add_argument("--batch_sizes", type=int, nargs="+", default=[2, 4, 8], help="the peer's")
     parser.add_argument("--model_class", default="TransformerBridge")
     for name, kind in {"child": str, "result": str, "batch_size": int, "repeats": int}.items():
         parser.add_argument(f"--{name}", type=kind, help=argparse.SUPPRESS)
     if (args := parser.parse_args()).child:
         return child(args)
-    if not args.transcoders.exists():
+    if not (args.cross_layer or args.transcoders.exists()):
         train(args)
     print(hardware("cpu"))
     for n_tokens in args.tokens:

@@ -99,8 +99,15 @@ def main():
     runner = our_runner(args, args.tokens)
     trainer = runner.trainers[args.layer]
     peers = {r: Sparsify(args, trainer.module.cfg.d_in, r) for r in (None, *args.adam_rates)}
-    steps = [trainer.step, *(peer.step for peer in peers.values())]
-    trainer.step = lambda x, y: [step(x, y) for step in steps]
+    next_batch = runner.store.next_batch
+
+    def shared_batch():
+        for batch in next_batch():
+            for peer in peers.values():
+                peer.step(*batch.xs, *batch.ys)
+            yield batch
+
+    runner.store.next_batch = shared_batch
     score("ours", args.tokens, ours := runner.run())
     for rate, peer in peers.items():
         name = f"sparsify, Adam at {rate}" if rate else "sparsify, default"

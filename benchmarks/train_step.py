@@ -40,7 +40,13 @@ def ours(args):
         cfg = slt.ReLUTrainingTranscoderConfig(target_l0=args.k, **sizes)
     else:
         cfg = slt.TopKTrainingTranscoderConfig(k=args.k, **sizes)
-    module = TrainingTranscoder(cfg, whiten=True, device=args.device, autocast=args.device != "cpu")
+    trainer = calibrated_trainer(cfg, args)
+    return lambda x, y: train_step([trainer], [x], [y])
+
+
+def calibrated_trainer(cfg, args, n_later=0):
+    autocast = args.device != "cpu"
+    module = TrainingTranscoder(cfg, True, args.device, n_later=n_later, autocast=autocast)
     calibration = Calibration(module, cfg.calibration_tokens, seed=0, start=None)
     while not calibration.has_enough:
         calibration.add(*batch(args))
@@ -50,10 +56,8 @@ def ours(args):
         training_tokens=10**9,
         train_batch_size_tokens=args.tokens,
         lr=1e-6,  # so that ReLU stays at the L0 being timed
-        autocast=args.device != "cpu",
     )
-    trainer = Trainer(module, RunSettings.from_sae_lens(run))
-    return lambda x, y: train_step([trainer], [x], [y])
+    return Trainer(module, RunSettings.from_sae_lens(run))
 
 
 def sparsify(args):

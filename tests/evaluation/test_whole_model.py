@@ -50,13 +50,8 @@ def test_each_layer_and_all_together(device, model_folder):
 
 
 def test_a_shared_start_is_spliced_in_every_conversation(llama, monkeypatch):
-    system = {"role": "system", "content": "Look at all of the things. " * 20}
-    rows = [{"messages": [system, *row["messages"][:2]]} for row in conversations(12)]
-    rows = [
-        row
-        for row in rows
-        if [other["messages"][1] for other in rows].count(row["messages"][1]) == 1
-    ]
+    system = {"role": "system", "content": "Look at all of the things. " * 10}
+    rows = [{"messages": [system, *row["messages"][1:]]} for row in conversations(12)]
     tops, render = [], tiny.tokenizer().apply_chat_template
     for row in rows:
         prompt = torch.tensor(

@@ -91,25 +91,20 @@ def test_it_starts_from_a_per_layer_set_and_then_from_itself(tied, settings_for,
             train(settings_for(changes, from_pretrained_path="output", **frozen))
 
 
-def test_a_published_one_is_fine_tuned_at_its_own_site(settings_for, model_folder, files):
+def test_a_published_one_is_fine_tuned_at_its_own_site(settings_for, model_folder):
     folder = cross_layer.save_for_circuit_tracer("theirs", ("hook_resid_mid", "hook_mlp_out"))
     model, options = (
         slt.load_model(model_folder("gemma2"), "cpu"),
         {"model_name": model_folder("gemma2")},
     )
-    sae = JumpReLU(layers=[0, 1, 2, 3], eval_dataset_paths=[files["held_out"]])
-    train(settings_for(sae, from_pretrained_path=str(folder), lr=1e-12, **options))
-    before = slt.evaluate(model, slt.load_transcoders(folder), files["held_out"], losses=False)
-    for layer, result in before.items():
-        own = metrics(f"output/blocks.{layer}.mlp")
-        for explained in (
-            own["last_step"]["explained_variance"],
-            own["evaluations"][0]["variance_explained"],
-        ):
-            assert 1 - explained == pytest.approx(1 - result.variance_explained, rel=0.2)
-    assert (
-        slt.load_transcoder("output", layer=1).cfg.metadata.hook_name == "blocks.1.hook_resid_mid"
-    )
+    sizes = {"train_batch_size_tokens": 16, "training_tokens": 16, "context_size": 9}
+    options |= sizes | {"from_pretrained_path": str(folder), "activations_mixing_fraction": 0}
+    train(settings_for(JumpReLU(layers=[0, 1, 2, 3]), lr=1e-12, **options), override_dataset=TOKENS)
+    for layer, result in slt.evaluate(model, slt.load_transcoders(folder), TOKENS).items():
+        own = metrics(f"output/blocks.{layer}.mlp")["last_step"]
+        wanted = [result.variance_explained, result.l0]
+        assert [own["explained_variance"], own["l0"]] == pytest.approx(wanted, rel=5e-3)
+    assert slt.load_transcoder("output", layer=1).cfg.metadata.hook_name.endswith("hook_resid_mid")
 
 
 def test_after_an_error_in_mid_step_no_layer_learns_twice(settings_for, monkeypatch):
@@ -146,6 +141,7 @@ def test_from_both_command_lines(model_folder, files, capsys):
     python("-m", "sae_lens.llm_sae_training_runner", *flags, "--output_path", "theirs")
     for ours, theirs in zip(*map(slt.load_transcoders, ("ours", "theirs")), strict=True):
         assert_same_weights(ours, theirs)
+    assert ours.cfg.architecture() == "cross_layer_jumprelu_transcoder"
     flags += ["--layers", "0", "1", "2", "3"]
     for tied, n_decoders in (([], 10), (["--tied_decoders"], 7)):
         capsys.readouterr()
