@@ -58,7 +58,7 @@ def llamascopium(args):
     def step(xs, ys):
         with torch.autocast("cuda", torch.bfloat16, enabled=args.device != "cpu"):
             tensors = dict(zip(names[0] + names[1], [*xs, *ys], strict=True))
-            loss = clt.compute_loss(tensors)["loss"]
+            loss = clt.compute_loss(tensors | {"tokens": xs[0, :, 0]})["loss"]
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -20,8 +20,10 @@ from sae_lens_transcoders.decisions.contrast import scores_of
 PASS_COST = 30
 """In tokens: what a pass costs however short it is."""
 MAX_WORDS, MAX_REQUEST_WORDS = 40, 20
-SPANS_SHARE, WORDS_SHARE = 0.25, 0.75
-"""Of the budget, what may be spent by the end of each step. The rest is for the flip."""
+MAIN_SPANS_SHARE, SPANS_SHARE = 0.75, 0.25
+"""Of the budget, what may be spent once the request and the strongest span, and all, are tested."""
+N_LEADERS, N_RIVALS = 3, 12
+"""The first words are chosen to work together, each from among this many."""
 FLIP_SIZES = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
@@ -36,6 +38,8 @@ class Removal:
     """Its tokens' attribution, with attention held fixed."""
     push: float | None = None
     """Measured. None if the budget did not reach it."""
+    joint_push: float | None = None
+    """For the first few words, the push of this one together with those before it."""
 
 
 class Remover:
@@ -68,8 +72,8 @@ class Remover:
         first = [one for place, one in enumerate(found) if one.text in request or place == 0]
         first.sort(key=lambda one: one.text not in request)
         others = [one for one in found if one not in first]
-        measured = self._measured(first, WORDS_SHARE)
-        measured += self._measured(others, SPANS_SHARE)
+        measured = self._measured(first, MAIN_SPANS_SHARE * self._budget)
+        measured += self._measured(others, SPANS_SHARE * self._budget)
         return sorted(measured, key=lambda one: one.positions)
 
     def words(self, tokens: list[str], attribution: list[float]) -> list[Removal]:
@@ -90,12 +94,29 @@ class Remover:
         found.sort(key=lambda pair: -abs(pair[0].estimate))
         first = [word for word, is_request in found if is_request][:MAX_REQUEST_WORDS]
         chosen = first + [word for word, _ in found if word not in first]
-        measured = self._measured(chosen, WORDS_SHARE, MAX_WORDS)
-        return sorted((w for w in measured if w.push is not None), key=lambda w: -self.support(w))
+        measured = self._measured(chosen, self._allowing(1 / 2), MAX_WORDS)
+        tested = [word for word in measured if word.push is not None]
+        return self._leaders_first(sorted(tested, key=lambda word: -self.support(word)))
+
+    def _leaders_first(self, words: list[Removal]) -> list[Removal]:
+        """Words can stand in for each other, so each leader is the best with the others gone."""
+        leaders, others = [replace(word, joint_push=word.push) for word in words[:1]], words[1:]
+        for n_missing in range(N_LEADERS - 1, 0, -1):
+            limit = self._allowing(1 / (n_missing + 1))  # which leaves as much for the flip
+            margins = (
+                self._margin_without(positions_of([*leaders, word]), limit)
+                for word in others[:N_RIVALS]
+            )
+            pushes = {n: self._margin - one for n, one in enumerate(margins) if one is not None}
+            best = max(pushes, key=lambda n: self._sign * pushes[n], default=None)
+            if best is None or self._sign * (pushes[best] - (leaders[-1].joint_push or 0)) <= 0:
+                break
+            leaders.append(replace(others.pop(best), joint_push=pushes[best]))
+        return leaders + others
 
     def flip(self, words: list[Removal], spans: list[Removal]) -> list[Removal]:
         """The fewest words found to flip the decision, or else the shortest span, or nothing."""
-        helpful = [word for word in words if self.support(word) > 0]
+        helpful = [word for word in words if self._sign * (word.joint_push or word.push or 0) > 0]
         sizes = sorted({n for n in (*FLIP_SIZES, len(helpful)) if 0 < n <= len(helpful)})
         if found := next(filter(self._flips, (helpful[:n] for n in sizes)), None):
             for word in reversed(found):  # some may have been of no help
@@ -109,26 +130,30 @@ class Remover:
         """How much it does for the decision that the model made."""
         return self._sign * (one.push or 0)
 
+    def _allowing(self, share: float) -> float:
+        """The limit on spending that allows this share of what is left."""
+        return self._spent + share * (self._budget - self._spent)
+
     def _measured(
-        self, removals: list[Removal], share: float, limit: int | None = None
+        self, removals: list[Removal], limit: float, most: int | None = None
     ) -> list[Removal]:
         found, n_measured = [], 0
         for one in removals:
-            margin = None if n_measured == limit else self._margin_without(one.positions, share)
+            margin = None if n_measured == most else self._margin_without(one.positions, limit)
             found.append(one if margin is None else replace(one, push=self._margin - margin))
             n_measured += margin is not None
         return found
 
     def _flips(self, removals: Sequence[Removal]) -> bool:
-        margin = self._margin_without(positions_of(removals), 1)
+        margin = self._margin_without(positions_of(removals), self._budget)
         return margin is not None and (margin > 0) != (self._margin > 0)
 
-    def _margin_without(self, positions: list[int], share: float) -> float | None:
-        """None if that would take the spending past this share of the budget."""
+    def _margin_without(self, positions: list[int], limit: float) -> float | None:
+        """None if that would take the spending past the limit."""
         if (key := frozenset(positions)) not in self._margins:
             n_reused = self._runner.shared.n_reused(self._prompt[: min(positions)])
             cost = PASS_COST + len(self._prompt) - len(positions) - n_reused
-            if self._spent + cost > share * self._budget or len(self._prompt) - len(key) < 2:
+            if self._spent + cost > limit or len(self._prompt) - len(key) < 2:
                 return None
             logits = self._runner.logits(without(self._prompt, positions))
             self._margins[key], self._spent = (

@@ -13,6 +13,11 @@ SMALL_PUSH = 0.05
 def about_why(result: Why) -> list[str]:
     goal = "the call" if result.is_call_token else quoted(result.token)
     found = [_decision(result), *_pushes(result.words, goal, result.margin)]
+    if len(leaders := [word for word in result.words if word.joint_push is not None]) > 1:
+        found.append(
+            f"The words that do most together are {_joined([quoted(w.text) for w in leaders])}: "
+            f"without them the margin is {result.margin - (leaders[-1].joint_push or 0):+.1f}."
+        )
     spans = [one for one in result.spans if one.push is not None]
     best = max(spans, key=lambda one: (one.push or 0) * result.margin, default=None)
     if best and best.push and best.push * result.margin > 0:

@@ -82,8 +82,13 @@ def test_every_push_is_a_real_removal_patch_or_ablation(name, kind, device, mode
     assert [one.text for one in result.spans] == ["schema of look", "user turn 1"]
     for one in result.words + result.spans:
         assert one.push == pytest.approx(result.margin - plain.margin(without([one])), abs=1e-3)
-    supports = [one.push * result.margin for one in result.words]
+    leaders = [one for one in result.words if one.joint_push is not None]
+    supports = [one.push * result.margin for one in (leaders[0], *result.words[len(leaders) :])]
     assert supports == sorted(supports, reverse=True)
+    for n, leader in enumerate(leaders):
+        lost = [result.margin - plain.margin(without([*leaders[:n], w])) for w in result.words[n:]]
+        best = max(lost, key=lambda push: push * result.margin)
+        assert [leader.joint_push] * 2 == pytest.approx([lost[0], best], abs=1e-3)
     edit, edited = result.edit, without(result.edit.removed)
     assert edit.margin == pytest.approx(plain.margin(edited), abs=1e-3)
     for text, prompt in ((result.text, ids), (edit.text, edited)):
