@@ -1,4 +1,3 @@
-import sys
 from argparse import Namespace
 from typing import Any
 
@@ -37,9 +36,7 @@ def run(args: Namespace) -> None:
         index=index,
         progress=True,
     )
-    report = options.save_report(args, result)
-    print_explanation(result)
-    print(f"The report is {report}", file=sys.stderr)
+    options.report(args, result, print_explanation)
 
 
 def _pairs(args: Namespace, tokenizer: Any, date: str | None) -> list[Pair]:

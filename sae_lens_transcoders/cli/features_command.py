@@ -1,6 +1,7 @@
 import sys
 from argparse import Namespace
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 from sae_lens_transcoders.cli import options
@@ -105,7 +106,13 @@ def _named(names: list[str], layers: list[int]) -> list[tuple[int, int]]:
 
 
 def _show(args: Namespace, page: ProfilesPage) -> None:
-    report = args.out and options.save_report(args, page)
+    if args.out:
+        options.report(args, page, partial(_print, args))
+    else:
+        _print(args, page)
+
+
+def _print(args: Namespace, page: ProfilesPage) -> None:
     columns = {
         "Feature": lambda card: f"{card.layer}:{card.feature}",
         "Label": lambda card: card.label,
@@ -120,5 +127,3 @@ def _show(args: Namespace, page: ProfilesPage) -> None:
         )
     else:
         print("No feature was found." + " --promotes takes a single token." * bool(args.promotes))
-    if report:
-        print(f"The report is {report}", file=sys.stderr)

@@ -1,4 +1,3 @@
-import sys
 from argparse import Namespace
 from collections import defaultdict
 from typing import Any
@@ -34,9 +33,7 @@ def run(args: Namespace) -> None:
         progress=True,
         **context,
     )
-    report = options.save_report(args, result)
-    print_fix(result)
-    print(f"The report is {report}", file=sys.stderr)
+    options.report(args, result, print_fix)
 
 
 def _features(edits: list[str]) -> dict[int, Any]:

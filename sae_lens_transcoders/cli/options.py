@@ -1,7 +1,8 @@
 """Turn the flags that several commands share into transcoders, a model and a saved report."""
 
+import sys
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -123,6 +124,8 @@ def max_tokens(args: Namespace, source: str) -> int | None:
     return None if Source.of(source).is_local else HUB_TOKENS
 
 
-def save_report(args: Namespace, page: Page) -> Path:
-    """Under a numbered name, if another report has appeared in `--out` since the start."""
-    return save_under_free_name(Path(args.out).expanduser(), page.save) / REPORT
+def report(args: Namespace, page: Page, show: Callable[[Any], None]) -> None:
+    """Save, under a numbered name if another report has appeared in `--out`, and then print."""
+    folder = save_under_free_name(Path(args.out).expanduser(), page.save)
+    show(page)
+    print(f"The report is {folder / REPORT}", file=sys.stderr)

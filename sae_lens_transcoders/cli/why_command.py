@@ -1,4 +1,3 @@
-import sys
 from argparse import Namespace
 
 from sae_lens_transcoders.cli import options
@@ -28,6 +27,4 @@ def run(args: Namespace) -> None:
         max_nodes=args.max_nodes,
         progress=True,
     )
-    report = options.save_report(args, result)
-    print_why(result)
-    print(f"The report is {report}", file=sys.stderr)
+    options.report(args, result, print_why)

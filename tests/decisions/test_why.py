@@ -253,16 +253,8 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
     transcoder.W_dec.data[5] = push / 2
     fix = slt.Vector(push, 3) if kind == "vector" else {2: {5: 2.0}}
     strengths = [-4, -2, -1, -0.5, 2]
-    check = slt.check_fix(
-        model,
-        fix,
-        rows[:16],
-        rows[16:],
-        transcoders=transcoder,
-        strengths=strengths,
-        text=[text],
-        max_kl=99,
-    )
+    options = {"transcoders": transcoder, "strengths": strengths, "text": [text]}
+    check = slt.check_fix(model, fix, rows[:16], rows[16:], max_kl=99, **options)
 
     def calls(strength):
         return torch.tensor(
@@ -291,19 +283,7 @@ def test_a_fix_is_counted_as_plain_hooks_count_it(kind):
             q = plain.model(tokens).logits[0, 1:-1].log_softmax(-1)
         assert one.kl == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=0.01, abs=1e-4)
     assert check.right_before.count == 16 < n_right[check.recommended] == max(n_right.values())
-    assert (
-        slt.check_fix(
-            model,
-            fix,
-            rows[:16],
-            rows[16:],
-            transcoders=transcoder,
-            strengths=strengths,
-            text=[text],
-            max_kl=-1,
-        ).recommended
-        is None
-    )
+    assert slt.check_fix(model, fix, rows[:16], rows[16:], max_kl=-1, **options).recommended is None
 
 
 def test_a_fix_is_scored_at_the_last_request_and_chance_is_not_recommended(llama):
