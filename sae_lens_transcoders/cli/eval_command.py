@@ -25,10 +25,8 @@ def run(args: Namespace) -> None:
     prompts = (
         [row.readable_fields for row in Source.of(args.graph_prompts)] if args.graph_prompts else []
     )
-    model, losses = (
-        options.model(args, loaded),
-        "together" if is_set and not args.layer_losses else True,
-    )
+    model = options.model(args, loaded)
+    losses: Any = not args.no_losses and ("together" if is_set and not args.layer_losses else True)
     results = [
         evaluate(
             model,
@@ -36,7 +34,7 @@ def run(args: Namespace) -> None:
             source,
             max_tokens=options.max_tokens(args, source),
             context_size=args.context_size,
-            losses=False if args.no_losses else losses,  # type: ignore[arg-type]
+            losses=losses,
             graph_prompts=[] if place else prompts,  # whose scores do not depend on the source
             max_nodes=args.max_nodes,
             progress=True,

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from sae_lens_transcoders.data.batches import TokenBatch
 from sae_lens_transcoders.data.rows import Data, Source
 from sae_lens_transcoders.evaluation.layers import Evaluation, LayerTally
-from sae_lens_transcoders.evaluation.predictions import turn_starts
+from sae_lens_transcoders.evaluation.tokens import NonSinks, turn_starts
 from sae_lens_transcoders.evaluation.whole_model import WholeModelEvaluation, WholeModelTally
 from sae_lens_transcoders.features.corpus import Corpus
 from sae_lens_transcoders.graphs.attribution import attribute
@@ -72,14 +72,12 @@ def evaluate(
         outlier_factor: How many times the median norm makes an attention sink; `inf` keeps them.
         progress: Show a progress bar.
     """
-    replacement, is_set = (
-        ReplacementModel(model, transcoder),
-        not isinstance(transcoder, Transcoder),
-    )
+    replacement = ReplacementModel(model, transcoder)
+    is_set = not isinstance(transcoder, Transcoder)
     adapter, layers = replacement.adapter, replacement.transcoders.layers
     replacement.transcoders.require_some()
     _check_requests(losses, graph_prompts, is_set)
-    tallies = {layer: LayerTally(replacement, layer, outlier_factor) for layer in layers}
+    tallies = {layer: LayerTally(replacement, layer) for layer in layers}
     # First, so that a prompt or a model that graphs refuse does not waste the corpus's pass.
     scores = _graph_scores(replacement, graph_prompts, max_nodes, progress)
     layer_losses = bool(losses) and losses != "together"
@@ -89,7 +87,9 @@ def evaluate(
         whole = WholeModelTally(replacement, corpus.layout.template, outlier_factor)
         for batch, forward in corpus.batches(batch_tokens, progress):
             starts = turn_starts(batch, corpus.layout.template)
-            _add_to_layers(replacement, tallies, batch, starts, forward, layer_losses)
+            _add_to_layers(
+                replacement, tallies, batch, starts, forward, layer_losses, outlier_factor
+            )
             if is_set and losses:
                 whole.add(batch.rows, batch_tokens)
     name = public_name(corpus.source)
@@ -116,11 +116,14 @@ def _add_to_layers(
     starts: Tensor,
     forward: Callable[[], Tensor],
     losses: bool,
+    outlier_factor: float,
 ) -> None:
-    stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+    counted, stand_ins = NonSinks(batch.counted, outlier_factor), dict[int, Tensor]()
 
     def read(reading: Reading) -> None:
-        stand_in = tallies[layer := reading.state.layer].add(reading, batch, starts)
+        stand_in = tallies[layer := reading.state.layer].add(
+            reading, batch, counted.add(reading), starts
+        )
         if losses:
             stand_ins[layer] = stand_in
 
@@ -128,7 +131,7 @@ def _add_to_layers(
         with replacement.reading(list(tallies), read, stop=not losses):
             hidden = replacement.adapter.hidden(forward)
         for layer in list(stand_ins):
-            tallies[layer].add_losses(batch, forward, hidden, *stand_ins.pop(layer))
+            tallies[layer].add_losses(batch, forward, hidden, counted[layer], stand_ins.pop(layer))
 
 
 def _graph_scores(

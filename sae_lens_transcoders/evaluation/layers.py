@@ -63,25 +63,24 @@ class Evaluation:
 class LayerTally:
     """The running sums for one layer."""
 
-    def __init__(self, replacement: ReplacementModel, layer: int, outlier_factor: float) -> None:
+    def __init__(self, replacement: ReplacementModel, layer: int) -> None:
         self._replacement, self._site = replacement, replacement.writing_site(layer)
-        self._transcoder, self._outlier_factor = replacement.transcoders.at(layer), outlier_factor
+        self._transcoder = replacement.transcoders.at(layer)
         self._reconstruction, self._at_turn_starts = Reconstruction(), Reconstruction()
         self._firing_counts = torch.zeros(self._transcoder.cfg.d_sae, dtype=torch.long)
         self._predictions, self._n_outliers = Predictions(replacement.adapter), 0
 
     def add(
-        self, reading: Reading, batch: TokenBatch, turn_starts: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Gives the mask of the tokens that count, and the transcoder's output for them."""
-        counted = reading.without_sinks(batch.counted, self._outlier_factor)
+        self, reading: Reading, batch: TokenBatch, counted: Tensor, turn_starts: Tensor
+    ) -> Tensor:
+        """Gives the transcoder's output for the `counted` tokens: the batch's, less the sinks."""
         self._n_outliers += int(batch.counted.sum() - counted.sum())
         sources, y = [state.at(counted) for state in reading.sources], reading.y[counted]
         prediction = self._replacement.reconstruction(sources).to(y.device)
         self._firing_counts += sum(code.firing_counts().cpu() for _, code in sources[-1].chunks())
         self._reconstruction.add(y, prediction)
         self._at_turn_starts.add(y[turn_starts[counted]], prediction[turn_starts[counted]])
-        return counted, prediction
+        return prediction
 
     def add_losses(
         self,

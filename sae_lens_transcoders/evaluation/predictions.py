@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sae_lens_transcoders.data.batches import TokenBatch
-from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.models.adapter import ModelAdapter
 
 TOKENS_PER_READOUT = 128
@@ -46,12 +44,3 @@ class Predictions:
 def log_probabilities(model: ModelAdapter, hidden: Tensor) -> Tensor:
     """(tokens, vocabulary)"""
     return model.readout(hidden[None])[0].float().log_softmax(-1)
-
-
-def turn_starts(batch: TokenBatch, template: ChatTemplate) -> Tensor:
-    """(batch, position): the tokens after which the assistant starts a turn."""
-    starts = torch.zeros_like(batch.counted)
-    for number, row in enumerate(batch.rows):
-        places = template.turn_starts([*row.prefix, *row.tokens]) if row.is_conversation else []
-        starts[number, [at - len(row.prefix) for at in places if at >= len(row.prefix)]] = True
-    return starts

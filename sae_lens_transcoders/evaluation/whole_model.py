@@ -12,9 +12,10 @@ from torch import Tensor
 from sae_lens_transcoders.data.batches import Continuation, TokenBatch, in_batches
 from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.turns import call_token
-from sae_lens_transcoders.evaluation.predictions import Predictions, log_probabilities, turn_starts
+from sae_lens_transcoders.evaluation.predictions import Predictions, log_probabilities
+from sae_lens_transcoders.evaluation.tokens import NonSinks, turn_starts
 from sae_lens_transcoders.replacement.forward_pass import ForwardPass
-from sae_lens_transcoders.replacement.model import Reading, ReplacementModel
+from sae_lens_transcoders.replacement.model import ReplacementModel
 
 
 @dataclass(frozen=True)
@@ -68,33 +69,26 @@ class WholeModelTally:
 
     def result(self) -> WholeModelEvaluation:
         mean, (clean, spliced) = self._predictions.mean, self._calls
-        shares = (
-            float(one.double().mean()) if len(one) else None
-            for one in (clean, spliced, clean == spliced)
-        )
         return WholeModelEvaluation(
-            self._predictions.n_tokens,
-            mean("loss_clean"),
-            mean("loss_spliced"),
-            mean("kl_spliced"),
-            mean("agreement_spliced"),
-            len(clean),
-            *shares,  # type: ignore[arg-type]
+            n_predictions=self._predictions.n_tokens,
+            loss_clean=mean("loss_clean"),
+            loss_spliced=mean("loss_spliced"),
+            kl_spliced=mean("kl_spliced"),
+            top_token_agreement=mean("agreement_spliced"),
+            n_turns=len(clean),
+            call_rate_clean=_share(clean),
+            call_rate_spliced=_share(spliced),
+            call_agreement=_share(clean == spliced),
         )
 
     def _clean(self, batch: TokenBatch) -> tuple[Tensor, dict[int, Tensor]]:
         """The last hidden state, and by layer the tokens at which its MLP is to be replaced."""
-        model, ordinary, replaced = self._replacement.adapter, batch.counted.clone(), {}
+        model, ordinary = self._replacement.adapter, batch.counted.clone()
         for number, row in enumerate(batch.rows):
             if row.is_conversation:  # whose tokens do not count while they repeat an earlier one's
                 ordinary[number, 1 : int(row.counted.int().argmax())] = True
-
-        def find_sinks(reading: Reading) -> None:
-            replaced[reading.state.layer] = reading.without_sinks(ordinary, self._factor)
-
-        with self._replacement.reading(
-            self._replacement.transcoders.layers, find_sinks, stop=False
-        ):
+        layers, replaced = self._replacement.transcoders.layers, NonSinks(ordinary, self._factor)
+        with self._replacement.reading(layers, replaced.add, stop=False):
             return model.hidden(partial(model.logits, batch.tokens)), replaced
 
     def _spliced(self, batch: TokenBatch, replaced: dict[int, Tensor]) -> Tensor:
@@ -112,6 +106,10 @@ class WholeModelTally:
 
     def _top_tokens(self, hidden: Tensor) -> Tensor:
         return log_probabilities(self._replacement.adapter, hidden).argmax(1).cpu()
+
+
+def _share(flags: Tensor) -> float | None:
+    return float(flags.double().mean()) if len(flags) else None
 
 
 def _whole(row: Continuation) -> Continuation:

@@ -95,7 +95,8 @@ def _opened(
     dtype = None if dtype is None else dtype_to_str(str_to_dtype(dtype))
     if isinstance(place, Listed):
         return place.layer, partial(_load_listed, place, device, dtype, layer, k)
-    copy, versions = not (mmap or is_in_cache(place.path)), _file_versions(place)
+    files = [file.absolute() for file in place.weight_files]
+    copy, versions = not (mmap or is_in_cache(place.path)), _file_versions(files)
     if place.format == "sae_lens":
         with _naming(place):
             skeleton, config, tensors = sae_lens_folder.open_folder(place.path)
@@ -107,7 +108,7 @@ def _opened(
         layer, parts = stored.layer, partial(stored.for_loading, device, dtype, copy)
 
     def load() -> Transcoder:
-        (require_unchanged := partial(_require_unchanged, place, versions))()
+        (require_unchanged := partial(_require_unchanged, place, files, versions))()
         transcoder = assemble(*parts())
         if isinstance(transcoder, CrossLayer):
             transcoder.guard_mapping(require_unchanged)
@@ -116,14 +117,16 @@ def _opened(
     return layer, load
 
 
-def _file_versions(place: OnDisk) -> dict[int, tuple[int, int]]:
-    stats = (file.stat() for file in place.weight_files if file.is_file())
+def _file_versions(files: list[Path]) -> dict[int, tuple[int, int]]:
+    stats = (file.stat() for file in files if file.is_file())
     return {stat.st_ino: (stat.st_mtime_ns, stat.st_size) for stat in stats}
 
 
-def _require_unchanged(place: OnDisk, versions: dict[int, tuple[int, int]]) -> None:
+def _require_unchanged(
+    place: OnDisk, files: list[Path], versions: dict[int, tuple[int, int]]
+) -> None:
     """A mapping outlives a file that is deleted or replaced, but not one that is written over."""
-    if any(versions.get(file, now) != now for file, now in _file_versions(place).items()):
+    if any(versions.get(file, now) != now for file, now in _file_versions(files).items()):
         raise ValueError(f"{place} has been written over since it was opened. Load it again.")
 
 

@@ -10,6 +10,7 @@ feature's are summed over all the outputs that it writes to.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
@@ -88,19 +89,23 @@ class _Layer:
             self._rows, self._features = code.indices()
             self._activations = code.values().float()
             used, columns = self._features.unique(return_inverse=True)
-            self._writes = dict(replacement.transcoders.writes(layer, used))
+        # Gathered each time, since a cross-layer transcoder's rows might not fit in memory.
+        self._writes = partial(replacement.transcoders.writes, layer, used)
         self._pattern = Pattern(self._rows, columns, (len(self._error), len(used)))
         self.n_features = len(self._features)
         self.n_nodes = self.n_features + len(self._error)
 
+    @torch.no_grad()
     def effects(self, gradients: dict[int, Tensor]) -> Tensor:
         """(nodes,), given by layer the gradient with respect to y, wherever that is not zero."""
-        own = {
-            layer: gradients[layer][0, -len(self._positions) :].to(self._error)
-            for layer in self._writes.keys() & gradients.keys()
-        }
-        slopes = sum(self._pattern.sample(one, self._writes[layer]) for layer, one in own.items())
-        return torch.cat([self._activations * slopes, (self._error * own[self.layer]).sum(1)]).cpu()
+
+        def gradient(layer: int) -> Tensor:
+            return gradients[layer][0, -len(self._positions) :].to(self._error)
+
+        reaching = takewhile(lambda write: write[0] in gradients, self._writes())
+        slopes = sum(self._pattern.sample(gradient(layer), rows) for layer, rows in reaching)
+        errors = (self._error * gradient(self.layer)).sum(1)
+        return torch.cat([self._activations * slopes, errors]).cpu()
 
     def node(self, index: int, attribution: float) -> Node:
         if index >= self.n_features:

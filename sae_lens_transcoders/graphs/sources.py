@@ -22,6 +22,8 @@ from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 _MAX_GATHERED_NUMBERS = 2**19
 """In the decoder rows that are gathered at one time, on a CPU."""
+_MAX_KEPT_BYTES = 2**29
+"""Of later layers' decoder rows, which may be in a file and so are worth keeping once read."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class Sources:
             self.error_columns[layer] = n_columns
             n_columns += 1 + own.features.shape[1]
         self.n_columns = n_columns
-        self._decoders: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._kept_rows: dict[tuple[int, int, int], Tensor] = {}
+        self._n_kept_bytes = 0
         # In float32 and from the very rows that edges use, whatever the transcoders' dtype.
         for layer, own in self.layers.items():
             for _, part, activations, rows in self._feature_writes(layer, len(self.inputs)):
@@ -124,23 +127,24 @@ class Sources:
             if not (n_slots := own.features.shape[1]):
                 continue
             step = max(1, budget // (n_slots * self.inputs.shape[1]))
-            decoder, places = self._decoder(source, layer)
-            for part in (slice(at, min(length, at + step)) for at in range(0, length, step)):
-                rows = decoder.index_select(0, places[part].flatten()).to(self.inputs)
-                columns = slice(first, first + n_slots)
-                yield columns, part, own.activations[part], rows.unflatten(0, (-1, n_slots))
+            for start in range(0, length, step):
+                part = slice(start, min(length, start + step))
+                rows = self._decoder_rows(source, layer, start, step)[: part.stop - start]
+                yield slice(first, first + n_slots), part, own.activations[part], rows
 
-    def _decoder(self, source: int, layer: int) -> tuple[Tensor, Tensor]:
-        """Decoder rows, and the places (position, columns) of the source's features among them."""
-        if (source, layer) not in self._decoders:
-            places = self.layers[source].features.to(self.transcoders.at(source).device)
-            # A later decoder may still be in its file, so its active rows are read just once.
-            used, places = (
-                (slice(None), places) if source == layer else places.unique(return_inverse=True)
-            )
-            rows = self.transcoders.decoder_rows(source, used, layer)
-            self._decoders[source, layer] = rows, places
-        return self._decoders[source, layer]
+    def _decoder_rows(self, source: int, layer: int, start: int, n_positions: int) -> Tensor:
+        """(positions, columns, d_model): what a source's features there write to a layer."""
+        if (rows := self._kept_rows.get(key := (source, layer, start))) is not None:
+            return rows
+        features = self.layers[source].features[start : start + n_positions]
+        numbers = features.flatten().to(self.transcoders.at(source).device)
+        rows = self.transcoders.decoder_rows(source, numbers, layer).to(self.inputs)
+        rows = rows.unflatten(0, features.shape)
+        if source != layer and self._n_kept_bytes + rows.nbytes <= _MAX_KEPT_BYTES * (
+            1 if rows.is_cpu else 16
+        ):
+            self._kept_rows[key], self._n_kept_bytes = rows, self._n_kept_bytes + rows.nbytes
+        return rows
 
     def written(self, node: Node) -> tuple[dict[int, Tensor], int]:
         """What a source adds to the stream (d_model,), by depth as in `Probes`, and its column."""

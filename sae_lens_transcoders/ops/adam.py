@@ -49,7 +49,7 @@ class Adam(torch.optim.Optimizer):
     def step(  # type: ignore[override]
         self, gradients: Mapping[Tensor, Gradient], rates: Mapping[Tensor, float], n_done: int
     ) -> None:
-        for weight in gradients:  # first, so that running out of memory changes no weight
+        for weight in gradients:  # the one large allocation, which comes before any weight changes
             if not self.state[weight]:
                 names = "exp_avg", "exp_avg_sq"
                 self.state[weight] = {name: torch.zeros_like(weight) for name in names}

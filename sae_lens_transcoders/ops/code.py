@@ -5,7 +5,7 @@ backward pass needs only SpMM and the sampled dense-dense matmul (SDDMM), which 
 active entries. The backward pass of each is written with these two, so higher derivatives work too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,10 @@ class SparseCode:
 
     pattern: Pattern
     values: Tensor
+
+    @property
+    def n_tokens(self) -> int:
+        return self.pattern.shape[0]
 
     def decode(self, W_dec: Tensor) -> Tensor:
         """(tokens, d_out), without the bias."""
@@ -89,6 +93,10 @@ class DenseCode:
 
     values: Tensor
 
+    @property
+    def n_tokens(self) -> int:
+        return len(self.values)
+
     def decode(self, W_dec: Tensor) -> Tensor:
         return (self.values @ W_dec.to(self.values.dtype)).to(W_dec.dtype)
 
@@ -115,9 +123,8 @@ class DenseCode:
 
     @cached_property
     def compacted(self) -> tuple[Tensor, "DenseCode"]:
-        # A hook may want the gradient at a feature that is not active.
-        is_used = self.values.any(0) | self.values.requires_grad
-        return (used := is_used.nonzero()[:, 0]), DenseCode(self.values[:, used])
+        used = self.values.any(0).nonzero()[:, 0]
+        return used, DenseCode(self.values[:, used])
 
     def of(self, features: Tensor) -> Tensor:
         return self.values[:, features]
@@ -205,6 +212,29 @@ class SparseMatmul(torch.autograd.Function):
             _transposed_matmul(values, grad, pattern) if needs_dense else None,
             None,
         )
+
+
+class UnusedFeatureGradient(torch.autograd.Function):
+    """Passes on an `output` that was decoded from the `used` columns of dense `values` alone.
+
+    Only the backward pass asks `rows_of` for the other decoder rows, a block at a time.
+    """
+
+    BLOCK = 4096
+
+    @staticmethod
+    def forward(
+        ctx: Any, output: Tensor, values: Tensor, used: Tensor, rows_of: Callable[[slice], Tensor]
+    ) -> Tensor:
+        ctx.n_features, ctx.used, ctx.rows_of = values.shape[1], used, rows_of
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        size = UnusedFeatureGradient.BLOCK
+        blocks = (ctx.rows_of(slice(at, at + size)) for at in range(0, ctx.n_features, size))
+        slopes = torch.cat([grad @ rows.T for rows in blocks], dim=1)
+        return grad, slopes.index_fill(1, ctx.used, 0), None, None
 
 
 def _transposed_matmul(values: Tensor, dense: Tensor, pattern: Pattern) -> Tensor:

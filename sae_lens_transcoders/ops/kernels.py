@@ -49,7 +49,7 @@ def _times(
 @triton.jit
 def _adam(
     weight, mean, mean_square, row_starts, columns, values, dense, decay, width,
-    first_rate, second_rate, step_size, epsilon,
+    one_minus_beta1, one_minus_beta2, step_size, epsilon,
     ENTRIES: tl.constexpr, SLICE: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -65,8 +65,8 @@ def _adam(
     )  # fmt: skip
     if decay is not None:
         gradient += tl.load(decay + row) * w
-    m += first_rate * (gradient - m)
-    v += second_rate * (gradient * gradient - v)
+    m += one_minus_beta1 * (gradient - m)
+    v += one_minus_beta2 * (gradient * gradient - v)
     tl.store(weight + places, w - step_size * m / (tl.sqrt(v) + epsilon), inside)
     tl.store(mean + places, m, inside)
     tl.store(mean_square + places, v, inside)

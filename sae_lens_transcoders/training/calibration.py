@@ -195,8 +195,7 @@ def _start_jump_relu(
 ) -> Code:
     """Thresholds start as given, or all at the level that meets the target. Gives the code."""
     threshold = _kth_largest(module, u) if start is None else start.threshold[module.features]
-    # One of zero could never grow.
-    sparsity.start_at(threshold.to(u).clamp_min(1e-3 * _z_size(module, u)))
+    sparsity.start_at(threshold, _z_size(module, u))
     code = encode(u, module.W_enc, module.b_enc, Threshold(sparsity.threshold))
     if not sparsity.target_l0:
         n_active = module.ranks.all_reduce(code.firing_counts().sum(), "SUM")

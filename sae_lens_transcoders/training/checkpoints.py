@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from hashlib import sha256
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +54,12 @@ def recipe(plan: Plan) -> dict[str, Any]:
     """The settings that a resume may change, but that tell the runs of a sweep apart."""
     revision = plan.cfg.model_from_pretrained_kwargs.get("revision")
     return _settings_with("recipe", plan) | {"revision": revision}
+
+
+def run_id(plan: Plan, n_steps: int) -> str:
+    """Tells one run, at one step, from others, and reveals none of its settings."""
+    described = json.dumps([identity(plan), recipe(plan), n_steps], sort_keys=True)
+    return sha256(described.encode()).hexdigest()[:12]
 
 
 def _settings_with(rule: Rule, plan: Plan) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from sae_lens_transcoders.training.config import (
 from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.trainer import LearningRate
 from sae_lens_transcoders.transcoders.classes import CrossLayer
-from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of
+from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of, require_own_decoder
 from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleFormula, formula_of
 from sae_lens_transcoders.transcoders.sets import Transcoders, TranscoderSet
 
@@ -101,6 +101,7 @@ def starts_by_layer(cfg: RunSettings, start: Transcoders | None) -> dict[int, Tr
         return dict.fromkeys(layers)
     require(None not in map(layer_of, starts), "The transcoder to fine-tune names no layer")
     for one in starts:
+        require_own_decoder(one.cfg.metadata)
         linked = cross_layers(one.cfg.metadata)
         require(
             linked in ([], cfg.sae.layers),

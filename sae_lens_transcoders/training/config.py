@@ -176,8 +176,8 @@ class JumpReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
     """A transcoder whose features each learn a threshold, below which they are zero.
 
     Args:
-        target_l0: The mean number of features on a token. By default 100, or what the transcoder
-            being fine-tuned has on this data.
+        target_l0: The mean number of features on a token. By default 100. In fine-tuning, the
+            transcoder's own target or, if it records none, the L0 that it has on this data.
     """
 
     target_l0: MustMatch[float | None] = None

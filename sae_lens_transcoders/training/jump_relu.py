@@ -20,19 +20,23 @@ from sae_lens_transcoders.training.sparsity import Sparsity
 
 HALF_WINDOW = 0.1
 """Pre-activations within this share of a threshold train it."""
-LEVEL_GAIN = 0.1
-"""After each step, all thresholds are multiplied by (L0 / target) to this power."""
+MAX_LEVEL_GAIN = 0.1
+"""After each step, all thresholds are multiplied by (L0 / target) to at most this power."""
+LEAST_THRESHOLD = 1e-3
+"""As a share of a typical pre-activation. Near zero, a threshold could not come back."""
 
 
 class JumpReLUSparsity(Sparsity):
     target_l0: Tensor
+    log_floor: Tensor
 
     def __init__(self, target_l0: float | None, n_own_features: int, ranks: Ranks) -> None:
-        """Without a target, `start_from` measures one."""
+        """Without a target, calibration measures one."""
         super().__init__()
         self._ranks, self.starting_l0 = ranks, max(1, round(target_l0 or 1))
         self.log_threshold = nn.Parameter(torch.zeros(n_own_features))
         self.register_buffer("target_l0", torch.tensor(float(target_l0 or 0)))
+        self.register_buffer("log_floor", torch.tensor(-torch.inf))
 
     @property
     def threshold(self) -> Tensor:
@@ -42,19 +46,26 @@ class JumpReLUSparsity(Sparsity):
         return Threshold(self.threshold * (1 - HALF_WINDOW * self.training))
 
     def activate(self, candidates: Code) -> Code:
-        log_thresholds = candidates.per_entry(self.log_threshold)
-        values = _Jump.apply(candidates.values.float(), log_thresholds, self._ranks)
-        return replace(candidates, values=values)
+        z, log_thresholds = candidates.values.float(), candidates.per_entry(self.log_threshold)
+        is_near = (z.detach() / log_thresholds.detach().exp() - 1).abs() < HALF_WINDOW
+        self._n_near_a_token = is_near.sum() / candidates.n_tokens
+        return replace(candidates, values=_Jump.apply(z, log_thresholds, is_near, self._ranks))
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
-        self.log_threshold.add_((l0 / self.target_l0).log().clamp(-1, 1), alpha=LEVEL_GAIN)
+        # Where L0 is very sensitive to the level, a step goes only half way, or it would overshoot.
+        n_near = self._ranks.all_reduce(self._n_near_a_token, "SUM")
+        elasticity = n_near / (2 * HALF_WINDOW) / l0.clamp_min(1e-3)
+        gain = (0.5 / elasticity).clamp_max(MAX_LEVEL_GAIN)
+        self.log_threshold.add_(gain * (l0 / self.target_l0).log().clamp(-1, 1))
+        self.log_threshold.clamp_(min=self.log_floor)
 
     def restart(self, features: Tensor) -> None:
         self.log_threshold[features] = self._ranks.all_gather(self.log_threshold).median()
 
-    def start_at(self, threshold: Tensor) -> None:
+    def start_at(self, threshold: Tensor, z_size: float) -> None:
         """One for all features, or one for each of this rank's."""
-        self.log_threshold.copy_(threshold.clamp_min(torch.finfo().tiny).log())
+        self.log_floor.fill_(LEAST_THRESHOLD * z_size).log_()
+        self.log_threshold.copy_(threshold.clamp_min(0).log()).clamp_(min=self.log_floor)
 
     def saved_threshold(self, n_own_features: int) -> Tensor:
         return self.threshold
@@ -62,16 +73,17 @@ class JumpReLUSparsity(Sparsity):
 
 class _Jump(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, z: Tensor, log_threshold: Tensor, ranks: Ranks) -> Tensor:
-        ctx.save_for_backward(z, threshold := log_threshold.exp())
+    def forward(
+        ctx: Any, z: Tensor, log_threshold: Tensor, is_near: Tensor, ranks: Ranks
+    ) -> Tensor:
+        ctx.save_for_backward(z, threshold := log_threshold.exp(), is_near)
         ctx.ranks = ranks
         return z * Threshold(threshold).keeps(z)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        z, threshold = ctx.saved_tensors
-        is_near = (z - threshold).abs() < HALF_WINDOW * threshold
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        z, threshold, is_near = ctx.saved_tensors
         worth = -threshold * grad * is_near
         total, count = ctx.ranks.all_reduce(torch.stack([worth.sum(), is_near.sum()]), "SUM")
         surplus = (worth - total / count.clamp_min(1)) * is_near / (2 * HALF_WINDOW)
-        return grad * (z > threshold), surplus, None
+        return grad * (z > threshold), surplus, None, None

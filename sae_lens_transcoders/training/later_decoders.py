@@ -52,5 +52,5 @@ class LaterDecoders(nn.Module):
     def saved_weights(self) -> dict[str, Tensor]:
         rows = self.W_dec.unflatten(1, (-1, self._d_model))
         if self.gains is None:
-            return {"W_dec_later": rows * self.spread_ratios[:, None]}
+            return {"W_dec_later": rows.cpu() * self.spread_ratios.cpu()[:, None]}
         return {"W_dec_later": rows, "decoder_gains": self.gains * self.spread_ratios}

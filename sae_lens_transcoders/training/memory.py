@@ -99,7 +99,11 @@ class MemoryEstimate:
         if cfg.resume_from_checkpoint or (cfg.checkpoint_path and cfg.device != "cpu"):
             transient.append(("cpu", "checkpoint", state))
         if is_whole:
-            transient.append((device, "evaluation", one_whole + self._evaluation()))
+            own_layers = (
+                len(self._groups[0]) * 2 * sae.d_sae * sae.d_in * str_to_dtype(sae.dtype).itemsize
+            )
+            moved = one_whole if self._n_ranks == 1 else own_layers
+            transient.append((device, "evaluation", moved + self._evaluation()))
         # These come one after another, so each device needs room only for the largest.
         largest = {
             place: (part, size) for place, part, size in sorted(transient, key=lambda p: p[2])

@@ -42,7 +42,6 @@ from sae_lens_transcoders.training.completion import (
 from sae_lens_transcoders.training.config import require
 from sae_lens_transcoders.training.corpora import GENERAL, mixture
 from sae_lens_transcoders.training.settings import RunSettings
-from sae_lens_transcoders.transcoders.metadata import cross_layer_metadata
 from sae_lens_transcoders.transcoders.sets import Transcoders
 
 
@@ -82,6 +81,7 @@ class Plan:
         self._facts = self._read_model_config() if model is None else self._inspect(model)
         self.configs = completed_by_layer(cfg, self._facts.d_model, self.starts, ranks.size)
         self.groups = linked_layers(self.configs)
+        """The layers of each transcoder, which take their steps together."""
         self._layout_settings = {name: getattr(cfg, name) for name in LAYOUT_SETTINGS}
         self._layout_settings["template_date"] = str(cfg.sae.template_date)
         self.layout = Layout.from_settings(
@@ -127,8 +127,6 @@ class Plan:
                 name: value for name, value in asdict(sae).items() if name not in inherited
             },
         )
-        if sae.cross_layer:
-            metadata |= cross_layer_metadata(self.layers)
         if hooks := self.other_hooks(layer):
             del metadata[FORMAT_KEY]  # which stands for the MLP's own site
             metadata |= {"hook_name": hooks[0], "hook_name_out": hooks[1]}

@@ -32,6 +32,7 @@ from sae_lens_transcoders.training.completion import n_weights_per_feature
 from sae_lens_transcoders.training.corpora import GENERAL
 from sae_lens_transcoders.training.plan import Plan, as_json
 from sae_lens_transcoders.training.settings import RunnerConfig
+from sae_lens_transcoders.transcoders.classes import CrossLayer
 from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 logger = logging.getLogger(__name__)
@@ -126,7 +127,7 @@ def shared_settings(cfg: RunnerConfig) -> dict[str, Any]:
 
 
 def evaluate_run(
-    plan: Plan, model: nn.Module, layers: list[Transcoder]
+    plan: Plan, model: nn.Module, transcoders: list[Transcoder]
 ) -> dict[str, SetEvaluation]:
     """Evaluate a transcoder's layers on the held-out data, or else on the training data's start.
 
@@ -144,13 +145,17 @@ def evaluate_run(
         "max_tokens": cfg.n_eval_batches * prompts * cfg.context_size,
         "outlier_factor": cfg.sae.outlier_factor,
     }
-    layers, results = [layer.to(cfg.device) for layer in layers], {}
-    numbers = TranscoderSet.of(layers).layers
+    for one in transcoders:
+        if isinstance(one, CrossLayer) and plan.ranks.size > 1:  # they need not fit on one device
+            one.move_all_but_later_decoders(cfg.device)
+        else:
+            one.to(cfg.device)
+    layers, results = TranscoderSet.of(transcoders).layers, {}
     for name, data in sources.items():
         if len(layers) > 1:
-            found = evaluate(model, layers, data, losses="together", **limits)
+            found = evaluate(model, transcoders, data, losses="together", **limits)
         else:
-            found = SetEvaluation({numbers[0]: evaluate(model, layers[0], data, **limits)})
+            found = SetEvaluation({layers[0]: evaluate(model, transcoders[0], data, **limits)})
         found |= {layer: replace(own, data=name) for layer, own in found.items()}
         results[name] = found
     return results

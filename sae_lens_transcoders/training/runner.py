@@ -27,6 +27,7 @@ from sae_lens_transcoders.models.precision import use_fast_products
 from sae_lens_transcoders.ops.job import leave_job_at_exit
 from sae_lens_transcoders.training import checkpoints, results, tracking
 from sae_lens_transcoders.training.calibration import Calibration, link_layers
+from sae_lens_transcoders.training.export import export
 from sae_lens_transcoders.training.launch import join_job
 from sae_lens_transcoders.training.module import TrainingTranscoder
 from sae_lens_transcoders.training.plan import Plan
@@ -37,6 +38,7 @@ from sae_lens_transcoders.training.step import train_step
 from sae_lens_transcoders.training.stopping import CheckpointSchedule, stop_requests
 from sae_lens_transcoders.training.store import ActivationStore
 from sae_lens_transcoders.training.trainer import Trainer
+from sae_lens_transcoders.transcoders.metadata import cross_layer_metadata
 from sae_lens_transcoders.transcoders.sets import Transcoders
 
 logger = logging.getLogger(__name__)
@@ -107,6 +109,7 @@ class TranscoderTrainingRunner:
             leave_job_at_exit()
             if not self.ranks.is_first:
                 return None
+            self._warn_of_missed_targets()
             for layer, transcoder in trained.items():
                 if transcoder.device != torch.device(self.settings.device):
                     self.trainers[layer].optimizer.state.clear()  # to make room
@@ -126,7 +129,11 @@ class TranscoderTrainingRunner:
         """A layer's transcoder as it now stands, on the CPU of the first rank."""
         self.trainers[layer].require_finite(weights_too=True)
         metadata = self.plan.metadata(layer, self._fingerprints[layer])
-        return self.trainers[layer].module.export(metadata)
+        if self.plan.configs[layer].cross_layer:
+            metadata |= cross_layer_metadata(
+                self.plan.layers, checkpoints.run_id(self.plan, self.n_steps)
+            )
+        return export(self.trainers[layer].module, metadata)
 
     def calibrate(self) -> None:
         """Initialise the weights. A separate store lets training start at the first token too."""
@@ -257,6 +264,17 @@ class TranscoderTrainingRunner:
             if self.n_steps > first_step:
                 self._schedule.rescue(error)
             raise
+
+    def _warn_of_missed_targets(self) -> None:
+        for layer, trainer in self.trainers.items():
+            target, l0 = (
+                getattr(trainer.module.cfg, "target_l0", None),
+                trainer.metrics().get("metrics/l0"),
+            )
+            if target and l0 is not None and not 0.75 < l0 / target < 1.33:
+                logger.warning(
+                    "Layer %d ends at an L0 of %.1f, not its target %g.", layer, l0, target
+                )
 
     def _checked_progress(self) -> dict[str, float]:
         for trainer in self.trainers.values():

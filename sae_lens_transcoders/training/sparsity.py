@@ -1,7 +1,6 @@
 """What sets the architectures apart in training: activation, penalty and saved form."""
 
 import math
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -28,13 +27,6 @@ class Sparsity(nn.Module):
 
     def activate(self, candidates: Code) -> Code:
         return candidates
-
-    def penalty(self, code: Code, write_norms: Callable[[], Tensor], step: int) -> Tensor | None:
-        """Summed over tokens, and over this rank's features.
-
-        `write_norms` gives the length of what each feature writes, in units of y's spread.
-        """
-        return None
 
     def observe(self, code: Code, l0: Tensor, step: int) -> None:
         """Update the state that gradients do not train, such as a threshold, after each step."""
@@ -102,8 +94,9 @@ class PenalisedSparsity(Sparsity):
         weight = self.cfg.l1_coefficient or DEFAULT_L1_COEFFICIENT
         return weight * warmed_up * (self.error + self.summed_error).exp()
 
-    def penalty(self, code: Code, write_norms: Callable[[], Tensor], step: int) -> Tensor:
-        strengths = code.values * code.per_entry(write_norms())
+    def penalty(self, code: Code, write_norms: Tensor, step: int) -> Tensor:
+        """Summed over tokens, and over this rank's features."""
+        strengths = code.values * code.per_entry(write_norms)
         if self.cfg.penalty == "tanh":
             strengths = (self.TANH_STEEPNESS * strengths).tanh() / self.TANH_STEEPNESS
         return self.coefficient(step) * strengths.sum()

@@ -11,6 +11,7 @@ from torch import Tensor
 from sae_lens_transcoders.ops.adam import Adam
 from sae_lens_transcoders.ops.ranks import ShardedTensor
 from sae_lens_transcoders.ops.statistics import Reconstruction
+from sae_lens_transcoders.training.gradients import gradients_of
 from sae_lens_transcoders.training.module import SHARDED, Encoded, TrainingTranscoder
 from sae_lens_transcoders.training.revival import revive
 from sae_lens_transcoders.training.settings import RunSettings
@@ -65,7 +66,7 @@ class Trainer:
     def learn(self, encoded: Encoded, errors: Tensor, y: Tensor) -> None:
         """One update, from the errors (tokens, layers, d) of its own layer and of later ones."""
         module, error = self.module, errors[:, 0]
-        gradients, penalty = module.backward(encoded, errors, self.n_steps)
+        gradients, penalty = gradients_of(module, encoded, errors, self.n_steps)
         rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
         rates = {weight: rate * module.step_sizes[name] for name, weight in self._weights.items()}
         self.optimizer.step(gradients, rates, self.n_steps)

@@ -116,6 +116,10 @@ class CrossLayer(_Sparse):
         if self.W_dec_later is not None:
             self._mapping = self.W_dec_later.data_ptr(), require_unchanged
 
+    def move_all_but_later_decoders(self, device: str) -> None:
+        later, self.W_dec_later = self.W_dec_later, None
+        self.to(device).W_dec_later = later
+
     def later_rows(self, features: Tensor | slice, slot: int) -> Tensor:
         """(features, d_out), like `W_dec`: for the next layer in slot 0, and so on."""
         assert self.W_dec_later is not None

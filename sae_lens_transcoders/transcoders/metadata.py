@@ -24,8 +24,10 @@ def cross_layers(metadata: Any) -> list[int]:
     return (metadata.get(CROSS_LAYER) or {}).get("layers", [])
 
 
-def cross_layer_metadata(layers: Iterable[int]) -> dict[str, Any]:
-    return {CROSS_LAYER: {"format_version": CROSS_LAYER_VERSION, "layers": list(layers)}}
+def cross_layer_metadata(layers: Iterable[int], run_id: str | None = None) -> dict[str, Any]:
+    """What all of a transcoder's layers have in common, and by which they know each other."""
+    linking = {"format_version": CROSS_LAYER_VERSION, "layers": list(layers), "run_id": run_id}
+    return {CROSS_LAYER: linking}
 
 
 def require_own_decoder(metadata: Any) -> None:

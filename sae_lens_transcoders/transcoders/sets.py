@@ -10,10 +10,10 @@ import torch
 from sae_lens import Transcoder
 from torch import Tensor
 
-from sae_lens_transcoders.ops.code import Code
+from sae_lens_transcoders.ops.code import Code, UnusedFeatureGradient
 from sae_lens_transcoders.transcoders.formula import Formula
-from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of
-from sae_lens_transcoders.transcoders.sae_lens_formula import formula_of
+from sae_lens_transcoders.transcoders.metadata import CROSS_LAYER, cross_layers, layer_of
+from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleCode, formula_of
 
 Transcoders: TypeAlias = Transcoder | Iterable[Transcoder] | Mapping[Any, Transcoder]
 """What functions take: one transcoder, a `TranscoderSet`, or a list or dict of transcoders."""
@@ -73,12 +73,15 @@ class TranscoderSet(Sequence[Transcoder]):
 
     def require_whole(self, layer: int) -> None:
         """Refuse a layer of a cross-layer transcoder whose other layers are not all here."""
-        layers = self._linked(layer)
-        if others := [n for n in layers if n not in self._loaders or self._linked(n) != layers]:
-            raise ValueError(
-                f"Layer {layer} belongs to a cross-layer transcoder of layers {layers}, and its "
-                f"layer {others[0]} is missing. Give them all, as `load_transcoders` does."
-            )
+        layers, linking = self._linked(layer), self.at(layer).cfg.metadata.get(CROSS_LAYER)
+        for other in layers:
+            is_here = other in self._loaders
+            if not is_here or self.at(other).cfg.metadata.get(CROSS_LAYER) != linking:
+                raise ValueError(
+                    f"Layer {layer} belongs to a cross-layer transcoder of layers {layers}, and "
+                    f"layer {other} is {'from another' if is_here else 'missing'}. Give all of its "
+                    "own, as `load_transcoders` does."
+                )
 
     def at(self, layer: int) -> Transcoder:
         """The transcoder that reads this layer."""
@@ -113,8 +116,12 @@ class TranscoderSet(Sequence[Transcoder]):
         """(tokens, d_out): a layer's part of `into`'s output. Its own has the bias and the skip."""
         if into == layer:
             return self.formula(layer).decode(code, x)
-        used, own = code.compacted
-        return own.decode(self.decoder_rows(layer, used, into))
+        (used, compact), rows_of = code.compacted, partial(self.decoder_rows, layer, into=into)
+        output = compact.decode(rows_of(used))
+        if isinstance(code, ModuleCode) and code.values.requires_grad:
+            # A hook may want the gradient at features that are not active.
+            output = UnusedFeatureGradient.apply(output, code.values, used, rows_of)
+        return output
 
     def decoder_rows(self, layer: int, features: Tensor | slice, into: int) -> Tensor:
         """(features, d_out): what these features write to layer `into` for an activation of one."""

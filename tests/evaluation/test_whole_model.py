@@ -71,6 +71,12 @@ def test_a_shared_start_is_spliced_in_every_conversation(llama, monkeypatch):
         ] == pytest.approx(torch.stack([clean, spliced, clean == spliced]).mean(1).tolist())
 
 
+def test_a_sink_in_one_layer_is_left_out_of_all_that_it_writes_to(llama):
+    result = slt.evaluate(llama, cross_layer.load(), TOKENS, losses=False, outlier_factor=1.4)
+    n_tokens = [result[layer].n_tokens for layer in LAYERS]
+    assert n_tokens == sorted(set(n_tokens), reverse=True)
+
+
 def test_graph_scores_and_the_command(llama, model_folder, capsys):
     clt, prompts = cross_layer.load(), ["The hill", "A cold river"]
     options = {"losses": False, "graph_prompts": prompts, "max_nodes": 30}

@@ -292,7 +292,9 @@ def test_a_bridge_adds_bos_once(name, starts_with, model_folder):
     assert model.to_tokens("ab", prepend_bos=False)[0].tolist() == plain
 
 
-def test_saelenss_summed_cross_layer_release_can_only_be_read(model_folder, monkeypatch):
+def test_saelenss_summed_cross_layer_release_can_only_be_read(
+    model_folder, settings_for, monkeypatch
+):
     from sae_lens.loading import pretrained_sae_loaders as loaders
 
     tensors = {"W_enc_1": torch.randn(8, 32), "b_enc_1": torch.ones(8), "b_dec_1": torch.ones(32)}
@@ -313,6 +315,7 @@ def test_saelenss_summed_cross_layer_release_can_only_be_read(model_folder, monk
         lambda: slt.splice(model, summed),
         lambda: slt.evaluate(model, saved, TOKENS),
         lambda: slt.ablate(model, summed, [1]),
+        lambda: slt.TranscoderTrainingRunner(settings_for(), override_sae=summed),
         lambda: slt.convert(summed, "set", "circuit_tracer"),
     ):
         with pytest.raises(ValueError, match="decoders SAELens has summed"):

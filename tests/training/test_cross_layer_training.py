@@ -9,6 +9,10 @@ from sae_lens import LanguageModelSAETrainingRunner, LoggingConfig
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
+from sae_lens_transcoders.ops.code import DenseCode
+from sae_lens_transcoders.ops.ranks import ALONE
+from sae_lens_transcoders.training.jump_relu import JumpReLUSparsity
+from sae_lens_transcoders.training.step import train_step
 from sae_lens_transcoders.training.trainer import Trainer
 
 from support import cross_layer, tiny
@@ -35,6 +39,10 @@ def test_it_is_saved_as_it_was_trained_and_resumes_exactly(name, tied, device, s
     runner = LanguageModelSAETrainingRunner(settings_for(sae, n_checkpoints=1, **options))
     trained, saved = runner.run(), slt.load_transcoders("output", device)
     assert saved.writes_to(0) == LAYERS and saved.at(0).later_rows(slice(None), 1).any()
+    if tied:
+        learned = runner.trainers[0].module.later.gains[:, 1]
+        assert (learned - 0.5).abs().mean() > 0.02
+    assert name != "jumprelu" or saved.at(0).threshold.log().std() > 0.02
     ((_, xs, _),), totals = runner.store.next_batch(), dict.fromkeys(LAYERS, 0)
     modules = {layer: trainer.module.eval() for layer, trainer in runner.trainers.items()}
     for (layer, module), x in zip(modules.items(), xs, strict=True):
@@ -48,7 +56,7 @@ def test_it_is_saved_as_it_was_trained_and_resumes_exactly(name, tied, device, s
             totals[into] += (
                 write * modules[into].y_spread + own - saved.decode(layer, code, x.to(device), into)
             )
-    assert all(total.abs().quantile(0.99) < 1e-4 for total in totals.values())
+    assert all(total.abs().max() < 1e-4 for total in totals.values())
 
     again = settings_for(
         sae, resume_from_checkpoint=str(whole_checkpoints()[0]), output_path=None, **options
@@ -161,6 +169,44 @@ def test_from_both_command_lines(model_folder, files, capsys):
 def test_settings_that_make_no_sense(sae, complaint, settings_for):
     with pytest.raises(ValueError, match=complaint):
         train(settings_for(sae))
+
+
+def test_a_revived_feature_starts_afresh_in_every_layer(settings_for):
+    sae = JumpReLU(d_sae=64, target_l0=4, tied_decoders=True, **LINKED)
+    runner = LanguageModelSAETrainingRunner(settings_for(sae, dead_feature_window=1))
+    runner.calibrate()
+    module = runner.trainers[0].module
+    for weight in (module.sparsity.log_threshold, *module.later.parameters()):
+        weight.data[5] = 20
+    train_step(list(runner.trainers.values()), *next(runner.store.next_batch())[1:])
+    assert not module.later.W_dec[5].any() and module.later.gains[5].tolist() == [1, 0.5]
+    thresholds = module.sparsity.log_threshold
+    assert thresholds[5].item() == pytest.approx(thresholds.median().item(), abs=0.05)
+
+
+@pytest.mark.parametrize(("mean", "target"), [(0, 32), (4, 32), (2, 4)])
+def test_jump_relu_holds_its_target_however_steep_the_tail(mean, target):
+    sparsity, seen = JumpReLUSparsity(target, 16_384, ALONE), []
+    with torch.no_grad():
+        sparsity.start_at(torch.tensor(mean + 3.0), 1.0)
+        for step in range(30):
+            code = sparsity.activate(DenseCode(mean + torch.randn(64, 16_384)))
+            seen.append(code.firing_counts().sum() / 64)
+            sparsity.observe(code, seen[-1], step)
+    assert torch.stack(seen[-6:]).tolist() == pytest.approx([target] * 6, rel=0.25)
+
+
+def test_a_target_out_of_reach_is_reported(settings_for, caplog):
+    trained = train(settings_for(JumpReLU(d_sae=128, target_l0=120), training_tokens=30_000))
+    assert "not its target 120" in caplog.text and trained.threshold.min() > 1e-4
+
+
+def test_layers_of_two_runs_do_not_mix(settings_for, llama):
+    one, other = (
+        train(settings_for(LINKED, seed=n, training_tokens=256, output_path=None)) for n in (0, 1)
+    )
+    with pytest.raises(ValueError, match="layer 2 is from another"):
+        slt.splice(llama, one | {"blocks.2.mlp": other["blocks.2.mlp"]})
 
 
 def test_a_per_layer_checkpoint_is_not_resumed_across_layers(settings_for):

@@ -24,10 +24,8 @@ def cosines(transcoders: TranscoderSet, layer: int, direction: Tensor) -> Tensor
         raise ValueError(
             f"A direction has {W_dec.shape[1]} finite numbers, which are not all zero."
         )
-    unit, starts = (
-        F.normalize(direction.to(W_dec.device, torch.float32), dim=0),
-        range(0, len(W_dec), 8192),
-    )
+    unit = F.normalize(direction.to(W_dec.device, torch.float32), dim=0)
+    starts = range(0, len(W_dec), 8192)
     parts = (transcoders.total_write(layer, slice(start, start + 8192)) for start in starts)
     return torch.cat([part @ unit / part.norm(dim=1).clamp_min(1e-20) for part in parts]).cpu()
 
