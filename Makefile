@@ -23,6 +23,8 @@ gpu:
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096 --relu
 	$(STEP) --d_model 768 --d_sae 24576 --k 64 --tokens 4096
 	$(STEP) --d_model 2560 --d_sae 25600 --k 250 --tokens 1024
+	$(PYTHON) benchmarks/cross_layer_step.py --device cuda --d_sae 16384 --tokens 4096 \
+		$(if $(LLAMASCOPIUM_PYTHON),,--sides ours tied)
 	$(PYTHON) benchmarks/graph_release.py --device cuda --d_sae 163840 $(if $(PAIRS),--pairs $(PAIRS))
 	$(if $(TEXT),$(PYTHON) benchmarks/whole_run.py $(TEXT) --tokens 1048576)
 	for dtype in float32 bfloat16; do for script in inference interventions; do \

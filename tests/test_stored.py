@@ -130,3 +130,26 @@ def test_a_graph_loads_and_can_be_checked():
     model.tokenizer = tiny.tokenizer()
     transcoders = [release_transcoder(n, k=3, seed=n)[0] for n in (1, 3)]
     assert slt.intervene(model, transcoders, graph, graph.features[0]).measured != 0
+
+
+def the_cross_layer_run(tied, **changes):
+    cfg = the_stored_run(**changes)
+    cfg.sae = slt.JumpReLUTrainingTranscoderConfig(
+        d_sae=8, target_l0=2, layers=[0, 1, 2], cross_layer=True, tied_decoders=tied
+    )
+    return cfg
+
+
+def spliced_sum(transcoders):
+    with slt.hooked(model := tiny.model("llama"), slt.splice(model, transcoders)):
+        return model(torch.arange(6)[None]).logits[0, -1, :9].sum().item()
+
+
+def test_cross_layer_transcoders_load_and_their_checkpoint_resumes():
+    """The results were recorded with the files, from runs that were not broken."""
+    assert spliced_sum(slt.load_transcoders(STORED / "4/cross-layer")) == pytest.approx(
+        -1.55254, abs=1e-4
+    )
+    cfg = the_cross_layer_run(True, resume_from_checkpoint=STORED / "4/checkpoint")
+    resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
+    assert spliced_sum(resumed) == pytest.approx(-1.63398, abs=1e-4)

@@ -13,6 +13,8 @@ from sae_lens_transcoders.models.loading import usable_device
 from sae_lens_transcoders.transcoders.metadata import require_own_decoder
 from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
+_OF_GRAPHS = "n_graphs", "replacement_score", "completeness_score"
+
 
 def run(args: Namespace) -> None:
     loaded = _loaded(args)
@@ -22,9 +24,7 @@ def run(args: Namespace) -> None:
         raise ValueError("Pass --data, with a file or a hub data set.")
     for source in sources:
         Source.of(source).try_reading()
-    prompts = (
-        [row.readable_fields for row in Source.of(args.graph_prompts)] if args.graph_prompts else []
-    )
+    prompts = _prompts(args.graph_prompts) if args.graph_prompts else []
     model = options.model(args, loaded)
     losses: Any = not args.no_losses and ("together" if is_set and not args.layer_losses else True)
     results = [
@@ -41,6 +41,8 @@ def run(args: Namespace) -> None:
         ).to_dict()
         for place, source in enumerate(sources)
     ]
+    for result in results[1:] if is_set else ():
+        result["together"] |= {name: results[0]["together"][name] for name in _OF_GRAPHS}
     columns = [result | {"data": name} for result, name in zip(results, sources, strict=True)]
     if args.json:
         print_json([result | ({"card": card} if card and not is_set else {}) for result in results])
@@ -62,6 +64,13 @@ def _loaded(args: Namespace) -> list[Transcoder]:
         require_own_decoder(transcoders.at(layer).cfg.metadata)
         transcoders.require_whole(layer)
     return loaded
+
+
+def _prompts(source: str) -> list[Any]:
+    rows = (row.readable_fields for row in Source.of(source, by_line=True))
+    if not (prompts := [row for row in rows if str(row.get("text", row)).strip()]):
+        raise ValueError(f"{source} has no prompts.")
+    return prompts
 
 
 def _card(metadata: Any) -> dict[str, Any] | None:

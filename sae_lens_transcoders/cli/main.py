@@ -123,8 +123,9 @@ def _eval(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--context_size", type=int, help="tokens per context (default: the transcoder's)"
     )
-    command.add_argument("--no_losses", action="store_true", help="skip loss and KL (much faster)")
-    command.add_argument(
+    losses = command.add_mutually_exclusive_group()
+    losses.add_argument("--no_losses", action="store_true", help="skip loss and KL (much faster)")
+    losses.add_argument(
         "--layer_losses",
         action="store_true",
         help="for a set, also splice each layer alone (two more passes for each)",
@@ -132,7 +133,7 @@ def _eval(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--graph_prompts",
         metavar="FILE",
-        help="rows of text or conversations; gives their graphs' mean replacement and completeness",
+        help="lines or conversations; gives their graphs' mean replacement and completeness",
     )
     command.add_argument("--max_nodes", type=int, default=1024, help="features in each graph")
 

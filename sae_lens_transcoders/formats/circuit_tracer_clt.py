@@ -42,6 +42,10 @@ def decoder_file(file: Path) -> Path:
 def read(file: Path) -> StoredTranscoder:
     layer, config = layer_in_name(file), circuit_tracer.read_set_config(file.parent, KIND)
     assert layer is not None
+    if (activation := config.get("activation")) not in (None, "relu", "jumprelu", "jump_relu"):
+        raise ValueError(
+            f"its activation is {activation}, and this layout has only ReLU and JumpReLU"
+        )
     if not (other := decoder_file(file)).exists():
         raise ValueError(f"there is no {other.name} beside it")
     named, noted = map_safetensors(file)

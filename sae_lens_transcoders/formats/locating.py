@@ -149,7 +149,11 @@ def _chosen(name: str, found: list[tuple[int, T]], layer: int | None, several: b
     layers = sorted({number for number, _ in found})
     chosen = [(number, one) for number, one in found if layer in (None, number)]
     if not chosen or (layer is None and len(layers) > 1 and not several):
-        wanted = "pass `layer` to pick one" if layer is None else f"it has no layer {layer}"
+        wanted = (
+            "pass `layer` to pick one, or in training `layers`"
+            if layer is None
+            else f"it has no layer {layer}"
+        )
         raise ValueError(f"{name} holds layers {layers}: {wanted}.")
     for (number, one), (next_number, other) in pairwise(chosen):
         if number == next_number:

@@ -63,7 +63,7 @@ def attribute(
         error_norms=linearised.error_norms,
         scores=scores(merged, expansion.target_weights, n_errors),
         scores_of_expanded=scores(weights, expansion.target_weights, n_errors),
-        fingerprints=[(n, fingerprint(transcoders.formula(n))) for n in transcoders.layers],
+        fingerprints=[(n, fingerprint(transcoders, n)) for n in transcoders.layers],
     )
 
 

@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     """One layer, while its pass is under way."""
 
     sources: list[LayerState]
-    """Of the layers whose features write to it, itself last."""
+    """Of those layers being read whose features write to it, itself last."""
     y: Tensor
     """(batch, position, d_model), after the hooks that were in place."""
     residual: Tensor
@@ -111,7 +111,8 @@ class ReplacementModel:
 
         def action(layer: int, forward_pass: ForwardPass, y: Tensor) -> None:
             residual = forward_pass.residual(self.site(layer))
-            read(Reading(self.sources(forward_pass, layer), y, residual))
+            sources = [n for n in self.transcoders.sources_of(layer) if n in layers]
+            read(Reading([self.state(forward_pass, n) for n in sources], y, residual))
             if stop and layer == max(layers):
                 raise StopForward
 

@@ -174,9 +174,8 @@ def find_checkpoint(plan: Plan) -> Checkpoint | None:
             fitting.append(found)
     if fitting:  # the model may have moved, which its fingerprint will tell
         return fitting[0]
-    raise ValueError(
-        f"{complaints[0]} To change length or learning rate, name a checkpoint itself."
-    )
+    advice = " To change length or learning rate, name a checkpoint itself."
+    raise ValueError(complaints[0] + ("" if (path / STATE).exists() else advice))
 
 
 def _checkpoint(folder: Path, state: dict[str, Any], plan: Plan) -> Checkpoint:

@@ -22,13 +22,16 @@ HALF_WINDOW = 0.1
 """Pre-activations within this share of a threshold train it."""
 MAX_LEVEL_GAIN = 0.1
 """After each step, all thresholds are multiplied by (L0 / target) to at most this power."""
+BIAS_GAIN = 0.3
+"""Where thresholds are too low to hold the L0, the encoder's biases move, by this much of z."""
 LEAST_THRESHOLD = 1e-3
 """As a share of a typical pre-activation. Near zero, a threshold could not come back."""
 
 
 class JumpReLUSparsity(Sparsity):
     target_l0: Tensor
-    log_floor: Tensor
+    z_size: Tensor
+    """A typical pre-activation."""
 
     def __init__(self, target_l0: float | None, n_own_features: int, ranks: Ranks) -> None:
         """Without a target, calibration measures one."""
@@ -36,7 +39,7 @@ class JumpReLUSparsity(Sparsity):
         self._ranks, self.starting_l0 = ranks, max(1, round(target_l0 or 1))
         self.log_threshold = nn.Parameter(torch.zeros(n_own_features))
         self.register_buffer("target_l0", torch.tensor(float(target_l0 or 0)))
-        self.register_buffer("log_floor", torch.tensor(-torch.inf))
+        self.register_buffer("z_size", torch.zeros(()))
 
     @property
     def threshold(self) -> Tensor:
@@ -51,21 +54,25 @@ class JumpReLUSparsity(Sparsity):
         self._n_near_a_token = is_near.sum() / candidates.n_tokens
         return replace(candidates, values=_Jump.apply(z, log_thresholds, is_near, self._ranks))
 
-    def observe(self, code: Code, l0: Tensor, step: int) -> None:
+    def observe(self, code: Code, l0: Tensor, step: int) -> Tensor:
         # Where L0 is very sensitive to the level, a step goes only half way, or it would overshoot.
         n_near = self._ranks.all_reduce(self._n_near_a_token, "SUM")
         elasticity = n_near / (2 * HALF_WINDOW) / l0.clamp_min(1e-3)
         gain = (0.5 / elasticity).clamp_max(MAX_LEVEL_GAIN)
-        self.log_threshold.add_(gain * (l0 / self.target_l0).log().clamp(-1, 1))
-        self.log_threshold.clamp_(min=self.log_floor)
+        excess = (l0 / self.target_l0).log().clamp(-1, 1)
+        self._set(self.log_threshold + gain * excess)
+        return -BIAS_GAIN * self.z_size * (1 - elasticity).clamp_min(0) * excess
+
+    def _set(self, log_threshold: Tensor) -> None:
+        self.log_threshold.copy_(log_threshold).clamp_(min=(LEAST_THRESHOLD * self.z_size).log())
 
     def restart(self, features: Tensor) -> None:
         self.log_threshold[features] = self._ranks.all_gather(self.log_threshold).median()
 
     def start_at(self, threshold: Tensor, z_size: float) -> None:
         """One for all features, or one for each of this rank's."""
-        self.log_floor.fill_(LEAST_THRESHOLD * z_size).log_()
-        self.log_threshold.copy_(threshold.clamp_min(0).log()).clamp_(min=self.log_floor)
+        self.z_size.fill_(z_size)
+        self._set(threshold.clamp_min(0).log())
 
     def saved_threshold(self, n_own_features: int) -> Tensor:
         return self.threshold

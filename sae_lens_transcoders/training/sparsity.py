@@ -28,8 +28,9 @@ class Sparsity(nn.Module):
     def activate(self, candidates: Code) -> Code:
         return candidates
 
-    def observe(self, code: Code, l0: Tensor, step: int) -> None:
-        """Update the state that gradients do not train, such as a threshold, after each step."""
+    def observe(self, code: Code, l0: Tensor, step: int) -> Tensor | None:
+        """After each step, update what gradients do not train. May give a shift for b_enc."""
+        return None
 
     def restart(self, features: Tensor) -> None:
         """These features of this rank have been revived."""

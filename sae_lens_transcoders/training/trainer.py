@@ -74,7 +74,8 @@ class Trainer:
         with torch.no_grad():
             counts = module.ranks.all_gather(encoded.code.firing_counts(), module.cfg.d_sae)
             l0, loss = counts.sum() / len(y), error.square().sum() / len(y)
-            module.sparsity.observe(encoded.code, l0, step)
+            if (shift := module.sparsity.observe(encoded.code, l0, step)) is not None:
+                module.b_enc.add_(shift)
             self._count(counts, len(y), step)
             self._last, self._last_batch = {"losses/mse_loss": loss}, (y, error)
             if penalty is not None:

@@ -116,6 +116,24 @@ class CrossLayer(_Sparse):
         if self.W_dec_later is not None:
             self._mapping = self.W_dec_later.data_ptr(), require_unchanged
 
+    def _require_unchanged_file(self) -> None:
+        later = self.W_dec_later
+        if self._mapping and later is not None and self._mapping[0] == later.data_ptr():
+            self._mapping[1]()
+
+    # Moving, saving and copying read the later decoders too.
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_unchanged_file()
+        return super()._apply(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._require_unchanged_file()
+        super()._save_to_state_dict(*args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._require_unchanged_file()
+        return super().__getstate__()
+
     def move_all_but_later_decoders(self, device: str) -> None:
         later, self.W_dec_later = self.W_dec_later, None
         self.to(device).W_dec_later = later
@@ -123,8 +141,7 @@ class CrossLayer(_Sparse):
     def later_rows(self, features: Tensor | slice, slot: int) -> Tensor:
         """(features, d_out), like `W_dec`: for the next layer in slot 0, and so on."""
         assert self.W_dec_later is not None
-        if self._mapping and self._mapping[0] == self.W_dec_later.data_ptr():
-            self._mapping[1]()
+        self._require_unchanged_file()
         decoder, gains = self.W_dec_later, self.decoder_gains
         decoder = decoder[:, slot if gains is None else 0]
         if isinstance(features, slice):

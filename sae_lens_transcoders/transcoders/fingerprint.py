@@ -8,17 +8,20 @@ from math import isclose
 
 import torch
 
-from sae_lens_transcoders.transcoders.formula import Formula
+from sae_lens_transcoders.transcoders.sets import TranscoderSet
 
 _ROWS, _COLUMNS = 64, 64
 
 
 @torch.no_grad()
-def fingerprint(formula: Formula) -> str:
+def fingerprint(transcoders: TranscoderSet, layer: int) -> str:
     """ "SIGNS-SIZE" of a grid of the weights. Rounding keeps the one, and nearly the other."""
+    formula, later = transcoders.formula(layer), transcoders.writes_to(layer)[1:]
+    some = slice(None, None, max(1, len(formula.W_dec) // _ROWS))
+    later_rows = [transcoders.decoder_rows(layer, some, n) for n in (*later[:1], *later[-1:])]
     grids = [
         weight[:: max(1, len(weight) // _ROWS), :: max(1, weight.shape[1] // _COLUMNS)]
-        for weight in (formula.W_enc, formula.W_dec, formula.b_enc[:, None])
+        for weight in (formula.W_enc, formula.W_dec, formula.b_enc[:, None], *later_rows)
     ]
     samples = torch.cat([grid.float().cpu().flatten() for grid in grids])
     form = f"{len(formula.W_enc)} {getattr(formula.activation, 'k', 0)}".encode()

@@ -80,7 +80,7 @@ class TranscoderSet(Sequence[Transcoder]):
                 raise ValueError(
                     f"Layer {layer} belongs to a cross-layer transcoder of layers {layers}, and "
                     f"layer {other} is {'from another' if is_here else 'missing'}. Give all of its "
-                    "own, as `load_transcoders` does."
+                    "own: name its whole folder, and no layer."
                 )
 
     def at(self, layer: int) -> Transcoder:
@@ -123,10 +123,12 @@ class TranscoderSet(Sequence[Transcoder]):
             output = UnusedFeatureGradient.apply(output, code.values, used, rows_of)
         return output
 
-    def decoder_rows(self, layer: int, features: Tensor | slice, into: int) -> Tensor:
+    def decoder_rows(self, layer: int, features: Tensor | slice | list[int], into: int) -> Tensor:
         """(features, d_out): what these features write to layer `into` for an activation of one."""
         if into not in (layers := self.writes_to(layer)):
             raise ValueError(f"The features of layer {layer} write to {layers}, not to {into}.")
+        if not isinstance(features, Tensor | slice):
+            features = _checked(self.at(layer), features)
         if into == layer:
             return self.formula(layer).decoder_rows(features)
         return self.at(layer).later_rows(features, layers.index(into) - 1)

@@ -1,5 +1,7 @@
 """`explain`, `why`, fixes, circuits and the index, with features that write to several layers."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -139,3 +141,8 @@ def test_the_index_knows_a_feature_by_all_that_it_writes(llama, files, model_fol
     alone = slt.profile_features(llama, clt.at(1), [5], files["held_out"]).profiles[0]
     close(alone.max_activation, index[1, 5].max_activation)
     assert alone.promotes == index[1, 5].promotes
+    assert slt.profile_features(llama, clt, {1: [5]}, files["held_out"]).profiles == [alone]
+    other = copy.deepcopy(clt)
+    other.at(0).W_dec_later.data.normal_()
+    with pytest.raises(ValueError, match="transcoder"):
+        index.neighbours(other, 0, 3)

@@ -13,7 +13,7 @@ from sae_lens_transcoders.evaluation import whole_model
 
 from support import cross_layer, tiny
 from support.common import DEVICES
-from support.corpus import conversations, write_jsonl
+from support.corpus import conversations
 from support.cross_layer import LAYERS, by_hand
 
 TOKENS = torch.randint(256, (6, 20), generator=torch.Generator().manual_seed(0))
@@ -87,7 +87,7 @@ def test_graph_scores_and_the_command(llama, model_folder, capsys):
     assert (got.n_graphs, got.kl_spliced) == (2, None)
 
     Path("rows.json").write_text(json.dumps(TOKENS.tolist()))
-    file = write_jsonl(Path("prompts.jsonl"), [{"text": prompt} for prompt in prompts])
+    Path(file := "prompts.txt").write_text("\ufeffThe hill\r\n\r\nA cold river\r\n")
     flags = ["eval", "clt", "--model", model_folder(), "--data", "rows.json", "--device", "cpu"]
     assert main([*flags, "--graph_prompts", file, "--max_nodes", "30", "--json"]) == 0
     (printed,) = json.loads(capsys.readouterr().out)

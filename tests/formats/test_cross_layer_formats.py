@@ -1,5 +1,6 @@
 """Cross-layer transcoders in circuit-tracer's layout, Gemma Scope 2's and SAELens's folders."""
 
+import copy
 import json
 import os
 import shutil
@@ -92,8 +93,15 @@ def test_later_decoders_stay_in_their_file(layout):
         else "blocks.1.mlp/sae_weights.safetensors"
     )
     (folder / file).write_bytes(b"")
-    with pytest.raises(ValueError, match="written over"):
-        clt.decoder_rows(1, torch.tensor([7]), 3)
+    for use in (
+        lambda: clt.decoder_rows(1, [7], 3),
+        lambda: slt.convert(clt.at(1), "mixed", "sae_lens"),
+        lambda: clt.at(1).save_model("mixed"),
+        lambda: clt.at(1).to(torch.float32),
+        lambda: copy.deepcopy(clt.at(1)),
+    ):
+        with pytest.raises(ValueError, match="written over"):
+            use()
     assert torch.equal(own.later_rows(torch.tensor([7, 2]), 1), rows.float())
 
 

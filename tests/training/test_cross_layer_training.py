@@ -17,7 +17,7 @@ from sae_lens_transcoders.training.trainer import Trainer
 
 from support import cross_layer, tiny
 from support.common import DEVICES, TOKENS, close, logits_of
-from support.runs import ARCHITECTURES, JumpReLU, metrics, train, whole_checkpoints
+from support.runs import ARCHITECTURES, JumpReLU, ReLU, metrics, train, whole_checkpoints
 from support.truth import assert_same_weights, python
 
 LAYERS = [0, 2, 3]
@@ -196,9 +196,11 @@ def test_jump_relu_holds_its_target_however_steep_the_tail(mean, target):
     assert torch.stack(seen[-6:]).tolist() == pytest.approx([target] * 6, rel=0.25)
 
 
-def test_a_target_out_of_reach_is_reported(settings_for, caplog):
-    trained = train(settings_for(JumpReLU(d_sae=128, target_l0=120), training_tokens=30_000))
-    assert "not its target 120" in caplog.text and trained.threshold.min() > 1e-4
+def test_a_large_target_is_met_and_a_missed_one_is_reported(settings_for, caplog):
+    train(settings_for(JumpReLU(d_sae=128, target_l0=100), training_tokens=30_000))
+    assert metrics()["last_step"]["l0"] == pytest.approx(100, rel=0.1) and not caplog.text
+    train(settings_for(ReLU(d_sae=128, target_l0=120), output_path=None))
+    assert "not its target 120" in caplog.text
 
 
 def test_layers_of_two_runs_do_not_mix(settings_for, llama):

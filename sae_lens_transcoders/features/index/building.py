@@ -201,9 +201,9 @@ class IndexBuilder:
     def _new_manifest(self, corpus: Corpus, n_contexts: int | None) -> Manifest:
         layers, adapter = [], self._replacement.adapter
         for layer in self._layers:
-            formula = self._replacement.transcoders.formula(layer)
-            size = len(self._features[layer] if self._features else formula.W_enc)
-            layers.append(IndexedLayer(layer, size, fingerprint(formula), []))
+            transcoders = self._replacement.transcoders
+            size = len(self._features[layer] if self._features else transcoders.at(layer).W_dec)
+            layers.append(IndexedLayer(layer, size, fingerprint(transcoders, layer), []))
         model = ModelIdentity.of(adapter, self._layers[-1] + 1)
         named = replace(model, name=public_name(model.name)).to_metadata()
         return Manifest(named, layers, n_contexts or N_CONTEXTS, corpus.layout.context_size)

@@ -126,7 +126,12 @@ class FeatureIndex(StoredIndex):
         return folder
 
     def _cosines(self, transcoders: Transcoders, direction: Tensor, layers: Layers) -> np.ndarray:
-        own = self.own_transcoders(transcoders, chosen := self._layers(layers))
+        chosen = self._layers(layers)
+        if missing := sorted(set(chosen) - set(TranscoderSet.of(transcoders).layers)):
+            raise ValueError(
+                f"Give the transcoders of layers {missing} too, or search fewer `layers`."
+            )
+        own = self.own_transcoders(transcoders, chosen)
         return self._joined({n: activity_search.cosines(own, n, direction) for n in chosen})
 
     def _best(self, scores: np.ndarray, n: int, layers: Layers = None) -> list[Card]:

@@ -44,7 +44,7 @@ def saved_so_far(
                 f"The index in {folder} has {name} {own}, not {given}. Name another folder."
             )
     for layer in layers:
-        manifest.require_transcoder(layer, fingerprint(replacement.transcoders.formula(layer)))
+        manifest.require_transcoder(layer, fingerprint(replacement.transcoders, layer))
     ModelIdentity.from_metadata(manifest.model).require(
         replacement.adapter, layers[-1] + 1, "The index"
     )

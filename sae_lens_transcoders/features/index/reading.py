@@ -66,7 +66,7 @@ class StoredIndex:
         self, transcoders: TranscoderSet, layer: int, features: list[int]
     ) -> Tensor:
         """The units for `steer` and `set_features`."""
-        self.manifest.require_transcoder(layer, fingerprint(transcoders.formula(layer)))
+        self.manifest.require_transcoder(layer, fingerprint(transcoders, layer))
         rows = self.rows_of((layer, feature) for feature in features)
         largest = tensor(self.table.take(rows, ["max_activation"])["max_activation"])
         if not largest.all():
@@ -80,7 +80,7 @@ class StoredIndex:
         """Refuses any for these layers that the index was not made with."""
         own = TranscoderSet.of(transcoders)
         for layer in layers:
-            self.manifest.require_transcoder(layer, fingerprint(own.formula(layer)))
+            self.manifest.require_transcoder(layer, fingerprint(own, layer))
         return own
 
     def rows_of(self, features: Iterable[tuple[int, int]]) -> np.ndarray:
