@@ -20,6 +20,7 @@ tutorials: .venv/installed
 gpu:
 	$(PYTHON) -m pytest -m gpu
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
+	SAE_LENS_TRANSCODERS_FUSED_ADAM=1 $(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096 --relu
 	$(STEP) --d_model 768 --d_sae 24576 --k 64 --tokens 4096
 	$(STEP) --d_model 2560 --d_sae 25600 --k 250 --tokens 1024

@@ -28,7 +28,10 @@ def words_of(tokens: Sequence[str], span: Span) -> list[list[int]]:
     """The positions of each word, number or identifier."""
     words: list[list[int]] = []
     text = ""
-    for at in content_of(tokens, span):
+    # The first position cannot be removed, and so neither can a word that starts there.
+    for at in [0] * (span.start == 0 and not is_control_token(tokens[0])) + content_of(
+        tokens, span
+    ):
         # A token without text is the start of a character, which the next one ends.
         goes_on = re.search(r"\w\Z|\A\Z", text) and re.match(
             r"\w|\Z|['\u2019](t|s|re|ll|ve|m|d)\Z", tokens[at]
@@ -39,7 +42,7 @@ def words_of(tokens: Sequence[str], span: Span) -> list[list[int]]:
         else:
             words.append([at])
             text = tokens[at]
-    return [word for word in words if re.search(r"[^\W_]", text_at(tokens, word))]
+    return [word for word in words if word[0] and re.search(r"[^\W_]", text_at(tokens, word))]
 
 
 def text_at(tokens: Sequence[str], positions: Sequence[int]) -> str:

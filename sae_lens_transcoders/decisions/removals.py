@@ -116,7 +116,8 @@ class Remover:
 
     def flip(self, words: list[Removal], spans: list[Removal]) -> list[Removal]:
         """The fewest words found to flip the decision, or else the shortest span, or nothing."""
-        helpful = [word for word in words if self._sign * (word.joint_push or word.push or 0) > 0]
+        leaders = leaders_of(words, self._margin)
+        helpful = leaders + [word for word in words[len(leaders) :] if self.support(word) > 0]
         sizes = sorted({n for n in (*FLIP_SIZES, len(helpful)) if 0 < n <= len(helpful)})
         if found := next(filter(self._flips, (helpful[:n] for n in sizes)), None):
             for word in reversed(found):  # some may have been of no help
@@ -162,6 +163,12 @@ class Remover:
             )
             self._on_spending(cost)
         return self._margins[key]
+
+
+def leaders_of(words: list[Removal], margin: float) -> list[Removal]:
+    """The first words, if together they do something for the decision."""
+    leaders = [word for word in words if word.joint_push is not None]
+    return leaders if leaders and (leaders[-1].joint_push or 0) * margin > 0 else []
 
 
 def positions_of(removals: Iterable[Removal]) -> list[int]:

@@ -19,7 +19,7 @@ from sae_lens_transcoders.decisions.branches import BranchRunner
 from sae_lens_transcoders.decisions.carriers import CarryingHead, CheckedFeature
 from sae_lens_transcoders.decisions.contrast import scores_of
 from sae_lens_transcoders.decisions.generations import greedy_continuation
-from sae_lens_transcoders.decisions.removals import Removal, Remover, positions_of
+from sae_lens_transcoders.decisions.removals import Removal, Remover, leaders_of, positions_of
 from sae_lens_transcoders.features.index.reading import StoredIndex
 from sae_lens_transcoders.graphs.attribution import attribute, attribute_to_tokens
 from sae_lens_transcoders.graphs.neuronpedia import Graph
@@ -35,7 +35,7 @@ NODES_TIMES_TOKENS, FEWEST_NODES, MOST_NODES = 50_000, 16, 200
 
 @dataclass(frozen=True)
 class PromptEdit:
-    """The smallest removal found that flips the decision, or failing that the strongest word's."""
+    """The smallest removal found that flips the decision, or failing that the strongest words'."""
 
     removed: list[Removal]
     flips: bool
@@ -132,7 +132,7 @@ def why(
         margin = float(scores_of(logits, target).margin)
         remover = Remover(runner, prompt, target, margin, budget, bar.update)
         spans, words = remover.spans(tokens, attribution), remover.words(tokens, attribution)
-        removed = remover.flip(words, spans) or words[:1]
+        removed = remover.flip(words, spans) or leaders_of(words, margin) or words[:1]
         edit = _edit(runner, prompt, tokens, target, margin, removed) if removed else None
         bar.update(total - bar.n)
     rival = next(other for other in logits.topk(2).indices.tolist() if other != target)

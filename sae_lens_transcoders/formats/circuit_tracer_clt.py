@@ -21,7 +21,11 @@ from sae_lens_transcoders.formats.stored import (
     map_safetensors,
     split_decoder,
 )
-from sae_lens_transcoders.transcoders.metadata import cross_layer_metadata, cross_layers
+from sae_lens_transcoders.transcoders.metadata import (
+    CROSS_LAYER,
+    cross_layer_metadata,
+    cross_layers,
+)
 
 KIND = "cross_layer_transcoder"
 
@@ -55,14 +59,18 @@ def read(file: Path) -> StoredTranscoder:
         raise ValueError(f"{other.name} has no W_dec_{layer} of shape (features, layers, d)")
     if "threshold" in tensors:
         circuit_tracer.require_usable_threshold(tensors["threshold"])
+    run_id = noted.pop(CROSS_LAYER, {}).get("run_id")
     metadata = circuit_tracer.metadata_of(config, layer, noted)
-    metadata |= cross_layer_metadata(range(layer + decoder.shape[1]))
+    metadata |= cross_layer_metadata(range(layer + decoder.shape[1]), run_id)
     return StoredTranscoder(tensors | split_decoder(decoder), metadata)
 
 
 def write(folder: Path, transcoders: Sequence[StoredTranscoder]) -> None:
     first, config = transcoders[0], circuit_tracer.set_config(transcoders)
-    if any(cross_layers(one.metadata) != list(range(len(transcoders))) for one in transcoders):
+    is_one = all(
+        one.metadata.get(CROSS_LAYER) == first.metadata.get(CROSS_LAYER) for one in transcoders
+    )
+    if not is_one or cross_layers(first.metadata) != list(range(len(transcoders))):
         raise ValueError("it takes all layers of one cross-layer transcoder, and no others")
     if first.k or "W_skip" in first.tensors:
         raise ValueError(

@@ -127,7 +127,9 @@ def _require_unchanged(
 ) -> None:
     """A mapping outlives a file that is deleted or replaced, but not one that is written over."""
     if any(versions.get(file, now) != now for file, now in _file_versions(files).items()):
-        raise ValueError(f"{place} has been written over since it was opened. Load it again.")
+        raise ValueError(
+            f"The weights of {place} have been written over since it was opened. Load it again."
+        )
 
 
 def _load_listed(

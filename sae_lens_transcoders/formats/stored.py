@@ -40,6 +40,7 @@ _NOTED: dict[str, Any] = {
     **dict.fromkeys((*IDENTITY_KEYS, "dataset_path", "template_date"), str),
     **dict.fromkeys(("prepend_bos", "use_chat_formatting", "disable_concat_sequences"), bool),
     "context_size": int,
+    CROSS_LAYER: dict,
     "seqpos_slice": list,
     "exclude_special_tokens": bool | list,
     "sequence_separator_token": int | str,

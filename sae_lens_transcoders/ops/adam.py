@@ -1,9 +1,10 @@
 """Adam that computes a large weight's gradient as it updates it, so that none exists in full.
 
-A feature's gradient is a weighted sum of a few tokens' rows. On a GPU, one kernel forms that sum
-and applies it. Elsewhere it is formed for a block of features at a time, which stays in the cache.
+A feature's gradient is a weighted sum of a few tokens' rows. It is formed and applied for a block
+of features at a time, which on a CPU stays in the cache. On request, a GPU does both in one kernel.
 """
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ from sae_lens_transcoders.ops.sparse import kernels_for, rows_per_block
 
 EPSILON = 1e-15
 """A rare feature's gradient is far below the usual 1e-8."""
+FUSED_KERNEL = "SAE_LENS_TRANSCODERS_FUSED_ADAM"
+"""Set to 1, it turns on the kernel, which has run only under Triton's interpreter."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Adam(torch.optim.Optimizer):
 
     def __init__(self, weights: Iterable[Tensor], betas: tuple[float, float]) -> None:
         super().__init__(weights, {})
-        self._betas = betas
+        self._betas, self._uses_kernel = betas, os.environ.get(FUSED_KERNEL) == "1"
 
     @torch.no_grad()
     def step(  # type: ignore[override]
@@ -88,7 +91,9 @@ class Adam(torch.optim.Optimizer):
     ) -> bool:
         """False if there is no kernel for this device or this code."""
         kernels, code = kernels_for(tensors[0].device.type), gradient.code
-        if not (kernels and isinstance(code, SparseCode) and len(code.values)):
+        if not (
+            self._uses_kernel and kernels and isinstance(code, SparseCode) and len(code.values)
+        ):
             return False
         pattern, order = code.pattern.transposed
         first, second = (1 - beta ** (n_done + 1) for beta in self._betas)

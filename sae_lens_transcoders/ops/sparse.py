@@ -49,11 +49,15 @@ class Pattern:
         self, values: Tensor, dense: Tensor, n_rows: int
     ) -> Iterator[tuple[slice, Tensor]]:
         """`times`, `n_rows` rows at a time."""
+        kernels = kernels_for(dense.device.type) if len(values) else None
         for first in range(0, self.shape[0], n_rows):
             starts = self.row_starts[first : first + n_rows + 1]
-            entries = slice(int(starts[0]), int(starts[-1]))
-            factors = starts - entries.start, self.columns[entries], values[entries], dense
-            yield slice(first, first + n_rows), _weighted_sums(*factors)
+            if kernels:
+                block = kernels.times(starts, self.columns, values, dense)
+            else:
+                own = slice(int(starts[0]), int(starts[-1]))
+                block = _weighted_sums(starts - own.start, self.columns[own], values[own], dense)
+            yield slice(first, first + n_rows), block
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """SDDMM: S's entries of `left @ right.T`, for left (n_rows, d), right (n_columns, d)."""

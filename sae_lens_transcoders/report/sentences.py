@@ -4,7 +4,7 @@ from collections import Counter
 
 from sae_lens_transcoders.decisions.fixes import FixCheck
 from sae_lens_transcoders.decisions.intervals import Share
-from sae_lens_transcoders.decisions.removals import Removal
+from sae_lens_transcoders.decisions.removals import Removal, leaders_of
 from sae_lens_transcoders.decisions.why import PromptEdit, Why
 
 SMALL_PUSH = 0.05
@@ -13,7 +13,11 @@ SMALL_PUSH = 0.05
 def about_why(result: Why) -> list[str]:
     goal = "the call" if result.is_call_token else quoted(result.token)
     found = [_decision(result), *_pushes(result.words, goal, result.margin)]
-    if len(leaders := [word for word in result.words if word.joint_push is not None]) > 1:
+    if (
+        len(leaders := leaders_of(result.words, result.margin)) > 1
+        and result.edit
+        and result.edit.removed != leaders
+    ):
         found.append(
             f"The words that do most together are {_joined([quoted(w.text) for w in leaders])}: "
             f"without them the margin is {result.margin - (leaders[-1].joint_push or 0):+.1f}."
@@ -106,11 +110,16 @@ def _heads(margin: float, edit: PromptEdit) -> list[str]:
         if looks
         else ""
     )
+    carried, change = abs(edit.heads_push), abs(margin - edit.margin)
+    amount = (
+        f"{carried:.1f} of that change of {change:.1f} to the last token"
+        if carried < change + SMALL_PUSH
+        else f"{carried:.1f} to the last token, which other heads cut to that change of {change:.1f}"
+    )
+    first = edit.heads[0]
     return [
-        f"{len(edit.heads)} attention heads, led by layer {edit.heads[0].layer}'s head "
-        f"{edit.heads[0].head}, "
-        f"carry {abs(edit.heads_push):.1f} of that change of {abs(margin - edit.margin):.1f} to "
-        f"the last token.{where}"
+        f"{len(edit.heads)} attention heads, led by layer {first.layer}'s head {first.head}, "
+        f"carry {amount}.{where}"
     ]
 
 

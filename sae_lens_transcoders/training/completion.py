@@ -107,7 +107,8 @@ def starts_by_layer(cfg: RunSettings, start: Transcoders | None) -> dict[int, Tr
             linked in ([], cfg.sae.layers),
             f"The transcoder to fine-tune is cross-layer, so layers must be all of its {linked}",
         )
-    return {layer_of(one): one for one in starts}  # type: ignore[misc]
+    (together := TranscoderSet.of(starts)).require_whole(together.layers[0])
+    return dict(zip(together.layers, together, strict=True))
 
 
 def model_name_for(cfg: RunSettings, model: ModelAdapter | None, start: Transcoder | None) -> str:

@@ -128,7 +128,7 @@ class TranscoderSet(Sequence[Transcoder]):
         if into not in (layers := self.writes_to(layer)):
             raise ValueError(f"The features of layer {layer} write to {layers}, not to {into}.")
         if not isinstance(features, Tensor | slice):
-            features = _checked(self.at(layer), features)
+            features = _checked(self.at(layer), features, distinct=False)
         if into == layer:
             return self.formula(layer).decoder_rows(features)
         return self.at(layer).later_rows(features, layers.index(into) - 1)
@@ -173,7 +173,7 @@ class TranscoderSet(Sequence[Transcoder]):
         return f"TranscoderSet(layers={self.layers})"
 
 
-def _checked(transcoder: Transcoder, features: Any) -> Tensor:
+def _checked(transcoder: Transcoder, features: Any, distinct: bool = True) -> Tensor:
     if hasattr(features, "tolist"):
         if (array := torch.as_tensor(features)).dtype == torch.bool:
             raise ValueError("Give feature numbers, not a mask.")
@@ -183,6 +183,6 @@ def _checked(transcoder: Transcoder, features: Any) -> Tensor:
     ]
     if outside := [number for number in numbers if not 0 <= number < transcoder.cfg.d_sae]:
         raise ValueError(f"The features are 0 to {transcoder.cfg.d_sae - 1}, not {outside[0]}.")
-    if len(set(numbers)) < len(numbers):
+    if distinct and len(set(numbers)) < len(numbers):
         raise ValueError(f"A feature is named twice in {numbers}.")
     return torch.tensor(numbers, dtype=torch.long, device=transcoder.device)

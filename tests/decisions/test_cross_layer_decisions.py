@@ -142,7 +142,7 @@ def test_the_index_knows_a_feature_by_all_that_it_writes(llama, files, model_fol
     close(alone.max_activation, index[1, 5].max_activation)
     assert alone.promotes == index[1, 5].promotes
     assert slt.profile_features(llama, clt, {1: [5]}, files["held_out"]).profiles == [alone]
-    other = copy.deepcopy(clt)
-    other.at(0).W_dec_later.data.normal_()
-    with pytest.raises(ValueError, match="transcoder"):
-        index.neighbours(other, 0, 3)
+    for factor in (-1, 2):
+        (other := copy.deepcopy(clt)).at(0).W_dec_later.data[:, 1] *= factor
+        with pytest.raises(ValueError, match="transcoder"):
+            index.neighbours(other, 0, 3)

@@ -198,6 +198,15 @@ def test_any_turn_of_any_shape(llama):
             slt.why(llama, row, turn=turn)
 
 
+@pytest.mark.parametrize("token", [161, 153, 89, 7])
+def test_a_removal_that_was_seen_to_flip_is_the_edit(token, llama):
+    for text in ("by cold cold", "the is by go on cold", "then b is by cold then"):
+        result = slt.why(llama, text, token)
+        left = [result.margin - (word.joint_push or word.push) for word in result.words]
+        assert result.edit.flips or all(margin * result.margin > 0 for margin in left)
+        assert {word.text for word in result.words} <= set(text.split())
+
+
 def test_each_models_own_call_token_and_words(model_folder):
     tokenizers = {
         "<tool_call>": tiny.qwen_tokenizer(),

@@ -187,6 +187,17 @@ def test_what_circuit_tracers_layout_cannot_hold(sae, settings_for):
     assert not Path("theirs").exists()
 
 
+def test_two_runs_stay_apart_in_circuit_tracers_layout(settings_for, llama):
+    sae, sets = BatchTopK(d_sae=64, k=8, layers=[0, 1], cross_layer=True), []
+    for seed in (0, 1):
+        trained = train(settings_for(sae, seed=seed, training_tokens=256, output_path=None))
+        sets.append(slt.load_transcoders(slt.convert(trained, f"run{seed}", "circuit_tracer")))
+    with pytest.raises(ValueError, match="from another"):
+        slt.splice(llama, mixed := [sets[0][0], sets[1][1]])
+    with pytest.raises(ValueError, match="all layers of one cross-layer"):
+        slt.convert(mixed, "mixed", "circuit_tracer")
+
+
 IN_CIRCUIT_TRACER = """
 import torch
 from circuit_tracer.transcoder.cross_layer_transcoder import load_clt

@@ -10,13 +10,15 @@ from support.common import DEVICES
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("path", ["blocks", "dense blocks", "kernel"])
+@pytest.mark.parametrize("path", ["blocks", "dense blocks", "kernel for blocks", "one kernel"])
 @pytest.mark.parametrize(("width", "has_decay"), [(5, False), (1100, True)])
 def test_it_equals_torchs_adam(width, has_decay, path, device, monkeypatch):
-    if path == "kernel" and device == "cpu" and torch.cuda.is_available():
+    if "kernel" in path and device == "cpu" and torch.cuda.is_available():
         pytest.skip("Triton either compiles or interprets")
-    kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels") if path == "kernel" else None
-    monkeypatch.setattr(adam, "kernels_for", lambda _: kernels)
+    kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels") if "kernel" in path else None
+    for module in (adam, sparse):
+        monkeypatch.setattr(module, "kernels_for", lambda _: kernels)
+    monkeypatch.setenv(adam.FUSED_KERNEL, str(int(path == "one kernel")))
     for name in ("_BLOCK_BYTES", "_DEVICE_BLOCK_BYTES"):
         monkeypatch.setattr(sparse, name, 4 * width * 4)
     twin = torch.randn(11, width, dtype=torch.float64)

@@ -208,7 +208,9 @@ def test_layers_of_two_runs_do_not_mix(settings_for, llama):
         train(settings_for(LINKED, seed=n, training_tokens=256, output_path=None)) for n in (0, 1)
     )
     with pytest.raises(ValueError, match="layer 2 is from another"):
-        slt.splice(llama, one | {"blocks.2.mlp": other["blocks.2.mlp"]})
+        slt.splice(llama, mixed := one | {"blocks.2.mlp": other["blocks.2.mlp"]})
+    with pytest.raises(ValueError, match="layer 2 is from another"):
+        train(settings_for(LINKED), override_sae=mixed)
 
 
 def test_a_per_layer_checkpoint_is_not_resumed_across_layers(settings_for):
