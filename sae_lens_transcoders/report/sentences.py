@@ -114,7 +114,7 @@ def _heads(margin: float, edit: PromptEdit) -> list[str]:
     amount = (
         f"{carried:.1f} of that change of {change:.1f} to the last token"
         if carried < change + SMALL_PUSH
-        else f"{carried:.1f} to the last token, which other heads cut to that change of {change:.1f}"
+        else f"{carried:.1f} to the last token, which others cut to that change of {change:.1f}"
     )
     first = edit.heads[0]
     return [
