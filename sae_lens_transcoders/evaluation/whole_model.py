@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -52,9 +52,12 @@ class WholeModelTally:
         self._replacement, self._template, self._factor = replacement, template, outlier_factor
         self._predictions = Predictions(replacement.adapter)
         self._calls = torch.zeros(2, 0, dtype=torch.bool)
-        self._call_token: int | None = None
+
+    @cached_property
+    def _call_token(self) -> int | None:
         with suppress(ValueError):  # a model need not have a form for a call
-            self._call_token = call_token(template)
+            return call_token(self._template)
+        return None
 
     def add(self, rows: list[Continuation], batch_tokens: int) -> None:
         for batch in in_batches([_whole(row) for row in rows], batch_tokens, batch_tokens):
@@ -63,7 +66,7 @@ class WholeModelTally:
             counted = torch.stack([batch.counted, *replaced.values()]).all(0)
             self._predictions.add(batch, counted, clean, {"spliced": spliced})
             starts = turn_starts(batch, self._template) & batch.counted
-            if self._call_token is not None and starts.any():
+            if starts.any() and self._call_token is not None:
                 calls = [self._top_tokens(h[starts]) == self._call_token for h in (clean, spliced)]
                 self._calls = torch.cat([self._calls, torch.stack(calls)], dim=1)
 

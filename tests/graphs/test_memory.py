@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.decisions import explanation
-from sae_lens_transcoders.features import evaluation
+from sae_lens_transcoders.evaluation import predictions
 from sae_lens_transcoders.graphs.lazy_logits import LazyLogits
 from sae_lens_transcoders.models import prefix
 
@@ -38,7 +38,7 @@ class Shapes(TorchDispatchMode):
 def test_evaluate_holds_the_logits_of_a_few_tokens(llama, monkeypatch):
     transcoder = release_transcoder()[0]
     whole = slt.evaluate(llama, transcoder, TOKENS, context_size=N)
-    monkeypatch.setattr(evaluation, "TOKENS_PER_READOUT", 50)
+    monkeypatch.setattr(predictions, "TOKENS_PER_READOUT", 50)
     with Shapes() as shapes:
         chunked = slt.evaluate(llama, transcoder, TOKENS, context_size=N)
     assert shapes.most_logits() == 50

@@ -32,10 +32,8 @@ class RecomputedPattern:
         """The weights (heads, queries, keys). `heads` must be whole groups that share keys."""
         first, end, _ = heads.indices(len(self.queries))
         sharing = len(self.queries) // len(self.keys)
-        own, keys = (
-            self.queries[heads, queries],
-            self.keys[first // sharing : end // sharing, :n_keys],
-        )
+        own = self.queries[heads, queries]
+        keys = self.keys[first // sharing : end // sharing, :n_keys]
         scores = (own.reshape(len(keys), -1, own.shape[-1]) @ keys.mT).view(len(own), -1, n_keys)
         if self.soft_cap:
             scores = self.soft_cap * (scores / self.soft_cap).tanh()
@@ -129,9 +127,8 @@ class SoftmaxAttention:
         for queries, end in _query_blocks(length):
             at_heads = self.output.backward(gradient[:, queries], bias, queries)
             at_heads = at_heads.unflatten(2, (self.n_heads, -1))
-            at_heads = (at_heads if heads is None else at_heads * heads[:, None, :, None]).permute(
-                2, 1, 0, 3
-            )
+            at_heads = at_heads if heads is None else at_heads * heads[:, None, :, None]
+            at_heads = at_heads.permute(2, 1, 0, 3)
             for groups, own, rows, weights in self._tiles(queries, end, gradient.is_cpu):
                 # Heads that share their values are summed by the product itself.
                 sums = at_values[groups, :end]
@@ -150,10 +147,8 @@ class SoftmaxAttention:
             return
         n_rows = max(MIN_QUERIES, MAX_WEIGHTS_AT_ONCE // (sharing * n_keys))
         for group, first in product(range(self._n_value_heads), range(0, n_queries, n_rows)):
-            heads, rows = (
-                slice(group * sharing, (group + 1) * sharing),
-                slice(first, first + n_rows),
-            )
+            heads = slice(group * sharing, (group + 1) * sharing)
+            rows = slice(first, first + n_rows)
             own = slice(queries.start + first, min(queries.stop, queries.start + rows.stop))
             yield slice(group, group + 1), heads, rows, self.pattern(own, n_keys, heads)
 
