@@ -9,6 +9,7 @@ over the loaded model. The transcoders are trained on first use.
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -135,10 +136,10 @@ def child(args):
     run, edges = (ours if args.child == "ours" else theirs)(args, tokens)
     free_memory("cpu")
     before, results = peak_gb("cpu"), []
-    taken = seconds(
-        lambda: results.__setitem__(slice(None), run()[:1]), repeats=args.repeats, warm_ups=0
-    )
-    memory, (places, weights) = peak_gb("cpu") - before, edges(results[0])
+    times = [seconds(lambda: results.append(run()[0]), repeats=1, warm_ups=0)]
+    memory = peak_gb("cpu") - before  # of one graph, since repeats fragment the heap
+    times += [seconds(run, repeats=1, warm_ups=0) for _ in range(args.repeats - 1)]
+    taken, (places, weights) = statistics.median(times), edges(results[0])
     save_file({"places": places.contiguous(), "weights": weights.contiguous()}, args.result)
     print(json.dumps([taken, memory]))
 
