@@ -29,9 +29,8 @@ def words_of(tokens: Sequence[str], span: Span) -> list[list[int]]:
     words: list[list[int]] = []
     text = ""
     # The first position cannot be removed, and so neither can a word that starts there.
-    for at in [0] * (span.start == 0 and not is_control_token(tokens[0])) + content_of(
-        tokens, span
-    ):
+    first = [0] if span.start == 0 and not is_control_token(tokens[0]) else []
+    for at in first + content_of(tokens, span):
         # A token without text is the start of a character, which the next one ends.
         goes_on = re.search(r"\w\Z|\A\Z", text) and re.match(
             r"\w|\Z|['\u2019](t|s|re|ll|ve|m|d)\Z", tokens[at]

@@ -191,15 +191,14 @@ class Attribution:
         )
         change = (clean - corrupt).coalesce()
         (pairs, features), values = change.indices(), change.values()
-        used, columns = features.unique(return_inverse=True)
-        pattern = Pattern(pairs, columns, (len(change), len(used)))
+        used, pattern = Pattern(pairs, features, (len(change), len(formula.W_dec))).compacted()
         slopes, squares = torch.zeros_like(values), values.new_zeros(len(used))
         for into, rows in self.transcoders.writes(layer, used):
             slopes += pattern.sample(_mean_gradient(seen, Part("mlp", into)).to(rows), rows)
             squares += rows.square().sum(1)
         effects, lengths = (
             values.new_zeros(len(formula.W_dec)).index_add_(0, features, own).cpu()
-            for own in (values * slopes / self._gap, values.abs() * squares.sqrt()[columns])
+            for own in (values * slopes / self._gap, values.abs() * squares.sqrt()[pattern.columns])
         )
         return effects, lengths
 

@@ -130,10 +130,8 @@ class StoredTranscoder:
         """What SAELens's loaders return. Unless `copy`, weights may stay the file's own pages."""
         config = self.config() | {"device": device, "dtype": dtype or self.dtype}
         tensors = dict(self.tensors)
-        if SPARSE_PREFIX + config["architecture"] in SAE_CLASS_REGISTRY:
-            config["architecture"] = SPARSE_PREFIX + config["architecture"]
         tensors["W_enc_rows"] = tensors.pop("W_enc")
-        return config, placed(tensors, config, copy)
+        return _with_sparse_class(config), placed(tensors, config, copy)
 
     def note(self) -> str:
         noted = {key: self.metadata[key] for key in _NOTED if self.metadata.get(key) is not None}
@@ -235,11 +233,12 @@ def placed(tensors: dict[str, Tensor], config: dict[str, Any], copy: bool) -> di
     `W_dec_later` stays as it is, since it is large and few of its rows are used.
     """
     like = config["device"], str_to_dtype(config["dtype"])
-    return {
+    moved = {
         name: tensor.to(*like, copy=copy, memory_format=torch.contiguous_format).contiguous()
         for name, tensor in tensors.items()
         if name != "W_dec_later"
-    } | {name: tensors[name] for name in tensors.keys() & {"W_dec_later"}}
+    }
+    return tensors | moved
 
 
 def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
@@ -248,15 +247,18 @@ def assemble(config: dict[str, Any], weights: dict[str, Tensor]) -> Transcoder:
         raise ValueError(
             f"SAELens has no architecture {name}. Is SAE_LENS_TRANSCODERS_DISABLE set?"
         )
-    if SPARSE_PREFIX + name in SAE_CLASS_REGISTRY:
-        config = config | {"architecture": SPARSE_PREFIX + name}
-    weights = dict(weights)
+    config, weights = _with_sparse_class(config), dict(weights)
     # SAELens would read all of it, to move it and to make it contiguous.
     later = weights.pop("W_dec_later", None) if name.startswith(CROSS_LAYER_PREFIX) else None
     transcoder = SAE.load_from_disk("", converter=lambda *_, **__: (config, weights))
     if later is not None:
         transcoder.W_dec_later = nn.Parameter(later, requires_grad=False)
     return transcoder
+
+
+def _with_sparse_class(config: dict[str, Any]) -> dict[str, Any]:
+    name = SPARSE_PREFIX + config["architecture"]
+    return config | {"architecture": name} if name in SAE_CLASS_REGISTRY else config
 
 
 def _check_tensors(tensors: dict[str, Tensor], d_out: int | None, n_later: int) -> None:

@@ -88,10 +88,11 @@ class _Layer:
             code = self.state.sparse_code(mask)
             self._rows, self._features = code.indices()
             self._activations = code.values().float()
-            used, columns = self._features.unique(return_inverse=True)
+        used, self._pattern = Pattern(
+            self._rows, self._features, (len(code), code.shape[1])
+        ).compacted()
         # Gathered each time, since a cross-layer transcoder's rows might not fit in memory.
         self._writes = partial(replacement.transcoders.writes, layer, used)
-        self._pattern = Pattern(self._rows, columns, (len(self._error), len(used)))
         self.n_features = len(self._features)
         self.n_nodes = self.n_features + len(self._error)
 

@@ -66,8 +66,7 @@ class SparseCode:
     @cached_property
     def compacted(self) -> tuple[Tensor, "SparseCode"]:
         """The features that occur, and the code of just those."""
-        used, columns = self.pattern.columns.unique(return_inverse=True)
-        pattern = Pattern(self.pattern.rows, columns, (self.pattern.shape[0], len(used)))
+        used, pattern = self.pattern.compacted()
         return used, SparseCode(pattern, self.values)
 
     def of(self, features: Tensor) -> Tensor:

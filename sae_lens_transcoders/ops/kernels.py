@@ -3,7 +3,7 @@
 
 All gather rows of a dense matrix, and each row is read many times. So the programs that run
 at the same time work on one slice of the columns, narrow enough to stay in the GPU's L2 cache.
-The tile sizes are the best of a sweep on an H100.
+The tile sizes of the first two are the best of a sweep on an H100. Adam's are untuned.
 """
 
 import torch
@@ -131,9 +131,6 @@ def sample(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor
     return parts.sum(0).to(right.dtype)
 
 
-ADAM_TILE = {"ENTRIES": 4, "SLICE": 256, "num_warps": 1}
-
-
 def adam(
     weight: Tensor,
     mean: Tensor,
@@ -149,12 +146,14 @@ def adam(
     epsilon: float,
 ) -> None:
     """Update the first three in place, for the gradient `S @ dense + decay[:, None] * weight`."""
-    n_rows, width = weight.shape
+    (n_rows, width), size = weight.shape, 256
     with torch.cuda.device(weight.get_device()):
-        _adam[n_rows, triton.cdiv(width, ADAM_TILE["SLICE"])](
+        _adam[n_rows, triton.cdiv(width, size)](
             *(weight, mean, mean_square, row_starts, columns, values, dense.contiguous(), decay),
             *(width, 1.0 - beta1, 1.0 - beta2, step_size, epsilon),
-            **ADAM_TILE,
+            ENTRIES=4,
+            SLICE=size,
+            num_warps=1,
         )
 
 

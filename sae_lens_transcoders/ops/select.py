@@ -59,9 +59,9 @@ def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
         candidates = torch.cat([candidates, z[:, -n_left:]], dim=1)
     values, places = candidates.topk(k, sorted=False)
     columns = places // k * n_groups + best_groups.gather(1, places % k)
-    return values, columns.where(
-        places < size * k, places + size * (n_groups - k)
-    ) if n_left else columns
+    if n_left:
+        columns = columns.where(places < size * k, places + size * (n_groups - k))
+    return values, columns
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,11 @@ class Pattern:
         columns, order = self.columns.int().sort(stable=True)
         return Pattern(columns.long(), self.rows[order], self.shape[::-1]), order
 
+    def compacted(self) -> tuple[Tensor, "Pattern"]:
+        """The columns that occur, and the pattern with just those."""
+        used, columns = self.columns.unique(return_inverse=True)
+        return used, Pattern(self.rows, columns, (self.shape[0], len(used)))
+
     def times(self, values: Tensor, dense: Tensor) -> Tensor:
         """SpMM: `S @ dense`, for dense (n_columns, d)."""
         if len(values) and (kernels := kernels_for(dense.device.type)):
