@@ -4,9 +4,9 @@ import argparse
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 from sae_lens_transcoders.cli.flags import make_parser
+from sae_lens_transcoders.cli.imports import import_quickly
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        import_module(f"sae_lens_transcoders.cli.{args.command}_command").run(args)
+        import_quickly(f"{args.command}_command").run(args)
     except (ValueError, OSError, FloatingPointError, ImportError, argparse.ArgumentError) as error:
         message = " ".join([str(error), *getattr(error, "__notes__", ())])
         print(f"error: {' '.join(message.split())}", file=sys.stderr)

@@ -1,11 +1,15 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import yaml
 
 import sae_lens_transcoders as slt
+from sae_lens_transcoders.cli import train_flags
 from sae_lens_transcoders.cli.main import main
+from sae_lens_transcoders.plugin import parse_training_flags
+from sae_lens_transcoders.training.config import CONFIGS
 
 from support import tiny
 from support.truth import python, random_weights, save_release
@@ -25,6 +29,32 @@ def test_list_does_not_import_torch():
     entries = json.loads(python("-c", f"{program}; assert 'torch' not in sys.modules").stdout)
     assert len(entries) == 21
     assert sum(entry["variance_explained_release"] is None for entry in entries) == 3
+
+
+@pytest.mark.parametrize("flags", [["--help"], [], ["--d_sea", "4"], ["--architecture", "topk"]])
+def test_trains_help_and_mistyped_flags_do_not_import_torch(flags):
+    program = (
+        f"import sys; from sae_lens_transcoders.cli.main import main; main(['train', *{flags}])"
+    )
+    done = python("-c", f"{program}; assert 'torch' not in sys.modules")
+    assert "(default: 0.0003)" in done.stdout or "Did you mean" in done.stderr
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_the_flags_read_from_source_are_those_of_sae_lens_parser(config, capsys):
+    chosen = ["--architecture", config.architecture()]
+    with pytest.raises(SystemExit):
+        parse_training_flags([*chosen, "--help"])
+    usage = capsys.readouterr().out.partition("\n\n")[0]
+    theirs = {f"--{name}" for name in re.findall(r"\[--?([\w.]+)", usage)} - {"--h"}
+    assert len(theirs) > 90
+    train_flags.require_known([*chosen, *theirs, "--noautocast", "--training_tok=5"])
+    ours = {f"--{name}" for name in train_flags.flag_names(config.architecture())}
+    own = {"--config", "--dry_run", "--ranks", "--json", "--help", "--architecture"}
+    assert ours - theirs - own == {"--logger", "--decoder_init_norm"}
+    shown = set(re.findall(r"--\w+", train_flags.help_text()))
+    hidden = {"--sae", "--sae.dtype", "--sae.device", "--metadata", "--apply_b_dec_to_input"}
+    assert theirs - shown == hidden | {"--normalize_activations", "--reshape_activations"}
 
 
 def test_inspect(run):
@@ -117,6 +147,7 @@ def test_demo(run, model_folder):
         (["train", "--architecture", "topk"], "not a transcoder"),
         (["train", "--architecture", "topk_transcodr"], "mean topk_transcoder?"),
         (["train", "--d_sea", "4"], "mean --d_sae?"),
+        (["train", "--target_l0=4"], "with --architecture transcoder or jumprelu_transcoder."),
         (["inspect", "qwen35-9b"], "mean mi4toolcalling-qwen35-9b?"),
         (["convert", "a.pt", "b.pt", "--to", "sparsify"], "would be a folder"),
         (["train", "--k", "many"], "invalid int value"),

@@ -1,0 +1,133 @@
+"""The flags of `train`, read from the source of the configs that declare them.
+
+SAELens's parser is the one that reads a command line, but importing it takes seconds. Help and a
+mistyped name need only each field's name, default and description, which `ast` gives at once.
+"""
+
+import ast
+import re
+import shutil
+import textwrap
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from sae_lens_transcoders.suggestions import did_you_mean
+
+DEFAULT_ARCHITECTURE = "topk_transcoder"
+_OWN_FLAGS = {
+    "config": "A YAML file, or a recipe's name, that gives any flags. Those given here outrank it.",
+    "dry_run": "Print each device's memory need, from the model's config alone.",
+    "ranks": "With --dry_run, plan for this many.",
+    "json": "With --dry_run, print JSON.",
+    "architecture": f"One of those below. (default: {DEFAULT_ARCHITECTURE})",
+    "help": "Show this.",
+}
+_SHARED = "TrainingTranscoderConfig"
+_NO_DEFAULT = "model_name", "hook_name", "d_in", "d_sae"
+"""Their defaults stand for "not given"."""
+
+
+def architectures() -> dict[str, dict[str, str]]:
+    """Each one's own flags, with their help."""
+    return {
+        ast.literal_eval(returned.value): _flags(config)
+        for config in _classes("sae_lens_transcoders", "training/config.py").values()
+        for method in config.body
+        if isinstance(method, ast.FunctionDef) and method.name == "architecture"
+        if isinstance(returned := method.body[-1], ast.Return) and returned.value
+    }
+
+
+def flag_names(architecture: str) -> set[str]:
+    inherited = _flags(_classes("sae_lens", "saes/sae.py")["SAEConfig"])
+    return {*_OWN_FLAGS, *inherited, *architectures()[architecture], *_shared(), *_run(), *_logs()}
+
+
+def require_known(flags: Sequence[str]) -> None:
+    """Checks the names alone, in all of their spellings: --sae.k, --noautocast, or a start."""
+    *_, chosen = DEFAULT_ARCHITECTURE, *re.findall(r"--architecture[ =](\S*)", " ".join(flags))
+    if chosen not in architectures():
+        hint = did_you_mean(chosen, architectures(), cutoff=0)
+        raise ValueError(f"The architecture {chosen} is not a transcoder.{hint}")
+    names = flag_names(chosen)
+    for flag in (word.partition("=")[0] for word in flags if re.match(r"--[\w.-]+(=|$)", word)):
+        start = flag[2:].rpartition(".")[2]
+        if any(one.startswith(start) for name in names for one in (name, f"no{name}")):
+            continue
+        if others := [name for name, own in architectures().items() if start in own]:
+            raise ValueError(f"{flag} goes with --architecture {' or '.join(others)}.")
+        hint = did_you_mean(flag, (f"--{name}" for name in names))
+        raise ValueError(f"There is no flag {flag}.{hint}")
+
+
+def help_text() -> str:
+    read = _flags(_classes("sae_lens_transcoders", "training/settings.py")["RunSettings"])
+    run = {name: text for name, text in _run().items() if name in {*read, "dtype"}}
+    sections = {
+        "usage: sae-lens-transcoders train [--FLAG VALUE ...]": _OWN_FLAGS,
+        "The transcoder": {name: text for name, text in _shared().items() if name in _described()},
+        **{f"--architecture {name}": own for name, own in architectures().items()},
+        "The run, as in SAELens": {
+            name: run[name] for name in run if name not in ("sae", "logger")
+        },
+        "Weights & Biases": _logs(),
+    }
+    rest = ", ".join(f"--{name}" for name in _run() if name not in run)
+    parts = ["\n".join([title, *_lines(flags)]) for title, flags in sections.items()]
+    return "\n\n".join(
+        [*parts, _filled(f"SAELens's other flags do nothing, or are refused: {rest}")]
+    )
+
+
+def _shared() -> dict[str, str]:
+    return _flags(_classes("sae_lens_transcoders", "training/config.py")[_SHARED])
+
+
+def _described() -> dict[str, str]:
+    return _descriptions(_classes("sae_lens_transcoders", "training/config.py")[_SHARED])
+
+
+def _run() -> dict[str, str]:
+    return _flags(_classes("sae_lens", "config.py")["LanguageModelSAERunnerConfig"])
+
+
+def _logs() -> dict[str, str]:
+    return _flags(_classes("sae_lens", "config.py")["LoggingConfig"])
+
+
+@cache
+def _classes(package: str, file: str) -> dict[str, ast.ClassDef]:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ImportError(f"{package} is not installed.")
+    module = ast.parse(Path(spec.origin).parent.joinpath(file).read_bytes())
+    return {node.name: node for node in module.body if isinstance(node, ast.ClassDef)}
+
+
+def _flags(config: ast.ClassDef) -> dict[str, str]:
+    descriptions, flags = _descriptions(config), {}
+    for field in config.body:
+        if isinstance(field, ast.AnnAssign):
+            name, default = ast.unparse(field.target), getattr(field.value, "value", None)
+            shown = "" if default in (None, "") or name in _NO_DEFAULT else f" (default: {default})"
+            flags[name] = (descriptions.get(name, "") + shown).strip()
+    return flags
+
+
+def _descriptions(config: ast.ClassDef) -> dict[str, str]:
+    """From the `Args:` of its docstring."""
+    arguments = (ast.get_docstring(config) or "").partition("Args:")[2]
+    entries = re.findall(r"^ {4}(\w+)(?: \(.*?\))?: (.*(?:\n {5,}.*)*)", arguments, re.MULTILINE)
+    return {name: " ".join(text.split()) for name, text in entries}
+
+
+def _lines(flags: dict[str, str]) -> Iterator[str]:
+    for name, text in flags.items():
+        yield _filled(f"  --{name:26} {text}", indent=31)
+
+
+def _filled(text: str, indent: int = 2) -> str:
+    width = min(max(shutil.get_terminal_size().columns, 60), 120)
+    return textwrap.fill(text, width, subsequent_indent=" " * indent, break_on_hyphens=False)
