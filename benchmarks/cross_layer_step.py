@@ -22,7 +22,7 @@ def batch(args):
 
 
 def ours(args):
-    from train_step import calibrated_trainer
+    from train_step import idle_trainer
 
     import sae_lens_transcoders as slt
     from sae_lens_transcoders.training.calibration import link_layers
@@ -30,7 +30,7 @@ def ours(args):
 
     sizes = {"d_in": args.d_model, "d_sae": args.d_sae, "k": args.k, "calibration_tokens": 2}
     cfg = slt.TopKTrainingTranscoderConfig(tied_decoders=args.side == "tied", **sizes)
-    trainers = [calibrated_trainer(cfg, args, n_later) for n_later in reversed(range(args.layers))]
+    trainers = [idle_trainer(cfg, args, n_later) for n_later in reversed(range(args.layers))]
     link_layers([trainer.module for trainer in trainers], [None] * args.layers)
     return lambda xs, ys: train_step(trainers, xs, ys)
 

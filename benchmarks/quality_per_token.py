@@ -10,58 +10,11 @@ from pathlib import Path
 
 import sae_lens
 import torch
-from timing import choose_sparsify_decoder
+from sparsify_side import Sparsify
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.formats.metadata import config_dict
-from sae_lens_transcoders.formats.stored import assemble
 
 BATCH = 1024
-
-
-class Sparsify:
-    """With its default optimizer, or given a rate, with Adam and a linear decay."""
-
-    def __init__(self, args, d_model, adam_rate):
-        choose_sparsify_decoder("cpu")
-        from schedulefree import ScheduleFreeWrapper
-        from sparsify import SparseCoder, SparseCoderConfig
-        from sparsify.sign_sgd import SignSGD
-
-        torch.manual_seed(0)
-        cfg = SparseCoderConfig(num_latents=args.d_sae, k=args.k, transcode=True)
-        self.coder, self.adam_rate = SparseCoder(d_model, cfg), adam_rate
-        self.done, self.total = 0, args.tokens // BATCH
-        if adam_rate:
-            self.optimizer = torch.optim.Adam(self.coder.parameters(), fused=True)
-        else:
-            signum = SignSGD(self.coder.parameters(), lr=5e-3 / (args.d_sae / 2**14) ** 0.5)
-            self.optimizer = ScheduleFreeWrapper(signum, momentum=0.95)
-            self.optimizer.train()
-
-    def step(self, x, y):
-        coder = self.coder
-        if not self.done:
-            coder.encoder.bias.data, coder.b_dec.data = -coder.encoder(x).mean(0).data, y.mean(0)
-        if self.adam_rate:
-            share = min((self.done + 1) / 20, 1 - self.done / self.total)
-            self.optimizer.param_groups[0]["lr"] = self.adam_rate * share
-        coder(x, y).fvu.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.done += 1
-
-    def transcoder(self, metadata):
-        if not self.adam_rate:
-            self.optimizer.eval()
-        coder = self.coder
-        weights = {"W_enc": coder.encoder.weight.T, "b_enc": coder.encoder.bias}
-        weights |= {"W_dec": coder.W_dec, "b_dec": coder.b_dec}
-        sizes = coder.d_in, coder.num_latents
-        config = config_dict(
-            "topk_transcoder", *sizes, k=coder.cfg.k, device="cpu", metadata=metadata
-        )
-        return assemble(config, weights)
 
 
 def our_runner(args, n_tokens):
@@ -77,6 +30,16 @@ def our_runner(args, n_tokens):
         checkpoint_path=None,
     )
     return sae_lens.LanguageModelSAETrainingRunner(cfg)
+
+
+@torch.no_grad()
+def print_screening(module, x):
+    """The share of the true top k that training picks, with the trained weights."""
+    operands = module.standardise(x), module.W_enc, module.b_enc
+    picked = (rule := module.sparsity.activation()).largest(*operands, rule.k)[1]
+    true = torch.nn.functional.linear(*(one.double() for one in operands)).topk(rule.k).indices
+    found = (true[:, :, None] == picked[:, None]).any(2)
+    print(f"Screening picks {int(found.sum()):,} of the {found.numel():,} true top k", flush=True)
 
 
 def main():
@@ -98,7 +61,8 @@ def main():
     score("ours", args.tokens // 4, runner.run())
     runner = our_runner(args, args.tokens)
     trainer = runner.trainers[args.layer]
-    peers = {r: Sparsify(args, trainer.module.cfg.d_in, r) for r in (None, *args.adam_rates)}
+    sizes = trainer.module.cfg.d_in, args.d_sae, args.k, args.tokens // BATCH
+    peers = {rate: Sparsify(*sizes, rate) for rate in (None, *args.adam_rates)}
     next_batch = runner.store.next_batch
 
     def shared_batch():
@@ -109,6 +73,7 @@ def main():
 
     runner.store.next_batch = shared_batch
     score("ours", args.tokens, ours := runner.run())
+    print_screening(trainer.module, next(next_batch()).xs[0])
     for rate, peer in peers.items():
         name = f"sparsify, Adam at {rate}" if rate else "sparsify, default"
         score(name, args.tokens, peer.transcoder(ours.cfg.metadata.to_dict()))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-_STATUS = Path("/proc/self/status")
+_STATUS, _CPU = Path("/proc/self/status"), Path("/proc/cpuinfo")
 
 
 def seconds(function, device="cpu", repeats=5, warm_ups=2):
@@ -75,9 +75,15 @@ def choose_sparsify_decoder(device):
 
 
 def hardware(device):
-    if device == "cpu":
-        return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
-    return torch.cuda.get_device_name()
+    if device != "cpu":
+        return torch.cuda.get_device_name()
+    facts = _CPU.read_text() if _CPU.exists() else ""
+    name = " ".join(re.findall(r"(?:model name|cpu family)\s*: (.*)", facts)[1::-1])
+    return f"{name}, {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
+
+
+def with_range(values):
+    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
 def _wait(device):

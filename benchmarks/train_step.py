@@ -1,7 +1,8 @@
 """Time one training step of ours, sparsify's and SAELens's, on the same random batches.
 
 All hold float32 weights and Adam state. On a GPU their dense products are bf16, as sparsify's
-always are there. The peers get fused Adam, their fastest optimizer.
+always are there. The peers get fused Adam, their fastest optimizer, and sparsify the faster matrix
+library. Each round times all sides in turn.
 """
 
 import argparse
@@ -11,7 +12,8 @@ import json
 import sae_lens
 import torch
 from sae_lens.config import SAETrainerConfig
-from timing import choose_sparsify_decoder, free_memory, hardware, peak_gb, seconds
+from sparsify_side import faster_products
+from timing import choose_sparsify_decoder, free_memory, hardware, peak_gb, seconds, with_range
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.ops.dense import linear
@@ -40,24 +42,29 @@ def ours(args):
         cfg = slt.ReLUTrainingTranscoderConfig(target_l0=args.k, **sizes)
     else:
         cfg = slt.TopKTrainingTranscoderConfig(k=args.k, **sizes)
-    trainer = calibrated_trainer(cfg, args)
+    trainer = idle_trainer(cfg, args)
     return lambda x, y: train_step([trainer], [x], [y])
 
 
-def calibrated_trainer(cfg, args, n_later=0):
-    autocast = args.device != "cpu"
-    module = TrainingTranscoder(cfg, True, args.device, n_later=n_later, autocast=autocast)
-    calibration = Calibration(module, cfg.calibration_tokens, seed=0, start=None)
+def idle_trainer(cfg, args, n_later=0):
+    """Its rate is so low that ReLU stays at the L0 being timed."""
+    batches = (batch(args) for _ in itertools.count())
+    return calibrated_trainer(cfg, batches, args.device, args.tokens, 10**5, 1e-6, 0, n_later)
+
+
+def calibrated_trainer(cfg, batches, device, batch_size, n_steps, rate, seed, n_later=0):
+    whiten, autocast = cfg.init == "data", device != "cpu"
+    module = TrainingTranscoder(cfg, whiten, device, n_later=n_later, autocast=autocast)
+    calibration = Calibration(module, cfg.calibration_tokens, seed, start=None)
     while not calibration.has_enough:
-        calibration.add(*batch(args))
-    calibration.finish(*batch(args))
+        calibration.add(*next(batches))
+    calibration.finish(*next(batches))
     run = sae_lens.LanguageModelSAERunnerConfig(
-        sae=cfg,
-        training_tokens=10**9,
-        train_batch_size_tokens=args.tokens,
-        lr=1e-6,  # so that ReLU stays at the L0 being timed
+        sae=cfg, training_tokens=n_steps * batch_size, train_batch_size_tokens=batch_size, lr=rate
     )
-    return Trainer(module, RunSettings.from_sae_lens(run))
+    trainer = Trainer(module, RunSettings.from_sae_lens(run))
+    trainer.start_afresh()
+    return trainer
 
 
 def sparsify(args):
@@ -69,8 +76,12 @@ def sparsify(args):
     coder.W_dec.data.normal_(std=0.01)
     optimizer = torch.optim.Adam(coder.parameters(), lr=1e-6, fused=True)
 
+    products = faster_products(args.device)
+
     def step(x, y):
-        coder(x, y).fvu.backward()
+        with products():
+            loss = coder(x, y).fvu
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -91,7 +102,7 @@ def stock(args):
 
 
 def encoder_product(args):
-    """The one dense product that no exact step can do without."""
+    """The one dense product that a step without screening must take."""
     dtype = torch.float32 if args.device == "cpu" else torch.bfloat16
     W = torch.randn(args.d_sae, args.d_model, device=args.device, dtype=dtype)
     chunk = tokens_per_chunk(args.d_sae, W.device)
@@ -101,6 +112,9 @@ def encoder_product(args):
             linear(part, W)
 
     return product
+
+
+SIDES = {"ours": ours, "sparsify": sparsify, "sae_lens": stock, "encoder": encoder_product}
 
 
 def measure(build, args):
@@ -118,22 +132,22 @@ def main():
         flags.add_argument(f"--{name}", type=int, default=default)
     flags.add_argument("--relu", action="store_true", help="ReLU at an L0 of k; sparsify has none")
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    flags.add_argument("--repeats", type=int, default=5)
-    flags.add_argument("--no_onednn", action="store_true", help="use MKL, as the peers do")
+    flags.add_argument("--repeats", type=int, default=5, help="steps in a round")
+    flags.add_argument("--rounds", type=int, default=3)
+    flags.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     flags.add_argument("--json", action="store_true")
     args = flags.parse_args()
 
-    torch.backends.mkldnn.enabled = not args.no_onednn
-    builders = {"ours": ours, "sparsify": sparsify, "sae_lens": stock, "encoder": encoder_product}
-    if args.relu:
-        del builders["sparsify"]
-    times, peaks = {}, {}
-    for name, build in builders.items():
-        times[name], peaks[name] = measure(build, args)
-        peak = f", peak {peaks[name]:.2f} GB"
-        print(f"{name:9} {times[name]:.4f} s, {times[name] / times['ours']:.2f} x ours{peak}")
-    state = 24 * args.d_sae * args.d_model / 1e9
-    print(f"ours beyond weights and Adam's state: {peaks['ours'] - state:.2f} GB")
+    print(hardware(args.device))
+    sides = [name for name in args.sides if not (args.relu and name == "sparsify")]
+    times, peaks = {name: [] for name in sides}, {}
+    for _, name in itertools.product(range(args.rounds), sides):
+        taken, peaks[name] = measure(SIDES[name], args)
+        times[name].append(taken)
+    for name in sides:
+        ratios = [one / first for one, first in zip(times[name], times[sides[0]], strict=True)]
+        ratio = f"{with_range(ratios)} x {sides[0]}"
+        print(f"{name:9} {with_range(times[name])} s, {ratio}, peak {peaks[name]:.2f} GB")
     if args.json:
         print(json.dumps({"seconds": times, "peak_gb": peaks, "hardware": hardware(args.device)}))
 

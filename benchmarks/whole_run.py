@@ -2,7 +2,7 @@
 
 Each side is timed from loading the model to having saved its result. Ours also tokenises, shuffles
 and calibrates in that time, while sparsify is handed its tokens ready. It runs with its default
-optimizer and with fused Adam, and the faster one counts.
+optimizer and with fused Adam, and the faster one counts. It gets the faster matrix library.
 """
 
 import argparse
@@ -15,7 +15,8 @@ from pathlib import Path
 import datasets
 import sae_lens
 import torch
-from timing import choose_sparsify_decoder, free_memory, hardware
+from sparsify_side import faster_products
+from timing import choose_sparsify_decoder, free_memory, hardware, with_range
 from transformers import AutoModel, AutoTokenizer
 
 import sae_lens_transcoders as slt
@@ -68,7 +69,8 @@ def sparsify(args, layers, folder, optimizer):
             group["fused"] = True
         # Like ours, it saves just the weights.
         trainer.save = lambda: [c.save_to_disk(Path(folder, n)) for n, c in trainer.saes.items()]
-        trainer.fit()
+        with faster_products(args.device)():
+            trainer.fit()
         torch.set_float32_matmul_precision("highest")  # `fit` lowers it for the whole process
 
     return run
@@ -91,15 +93,19 @@ def main():
     for name, default in {"d_sae": 9216, "k": 32, "batch": 1024, "tokens": 65_536}.items():
         flags.add_argument(f"--{name}", type=int, default=default)
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    flags.add_argument("--rounds", type=int, default=3)
     args = flags.parse_args()
 
-    mine = tokens_a_second(ours, args, args.layers)
-    peers = {o: tokens_a_second(sparsify, args, args.layers, o) for o in ("signum", "adam")}
-    shown = ", ".join(f"sparsify with {name} {rate:,.0f}" for name, rate in peers.items())
-    print(
-        f"{hardware(args.device)}, layers {args.layers}, tokens a second: ours {mine:,.0f}, {shown}"
-    )
-    print(f"{mine / max(peers.values()):.2f} x")
+    faster_products(args.device)
+    print(f"{hardware(args.device)}, layers {args.layers}")
+    optimizers, rounds = ["signum", "adam"], []
+    for _ in range(args.rounds):
+        mine = tokens_a_second(ours, args, args.layers)
+        peers = {name: tokens_a_second(sparsify, args, args.layers, name) for name in optimizers}
+        optimizers = [best := max(peers, key=peers.get)]
+        rounds.append((mine, peers[best], mine / peers[best]))
+    mine, theirs, ratio = map(with_range, zip(*rounds, strict=True))
+    print(f"Tokens a second: ours {mine}, sparsify with {best} {theirs}; {ratio} x")
 
 
 if __name__ == "__main__":

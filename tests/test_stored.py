@@ -132,6 +132,19 @@ def test_a_graph_loads_and_can_be_checked():
     assert slt.intervene(model, transcoders, graph, graph.features[0]).measured != 0
 
 
+def the_top_k_run(**changes):
+    cfg = the_stored_run(**changes)
+    cfg.sae, cfg.training_tokens = slt.TopKTrainingTranscoderConfig(d_sae=16, k=2), 1024
+    return cfg
+
+
+def test_a_checkpoint_with_constraints_and_contexts_without_bos_resumes():
+    """The result was recorded with the checkpoint, from the run that was not broken."""
+    cfg = the_top_k_run(resume_from_checkpoint=STORED / "5/checkpoint")
+    resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
+    assert resumed(torch.ones(32)).sum().item() == pytest.approx(-3.47299, abs=1e-4)
+
+
 def the_cross_layer_run(tied, **changes):
     cfg = the_stored_run(**changes)
     cfg.sae = slt.JumpReLUTrainingTranscoderConfig(

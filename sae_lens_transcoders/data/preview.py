@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sae_lens_transcoders.data.census import Census
-from sae_lens_transcoders.data.contexts import Layout
+from sae_lens_transcoders.data.contexts import Layout, counted_document
 from sae_lens_transcoders.data.documents import unless_bad
 from sae_lens_transcoders.data.pairs import pair_template, prompt_of, sides_in
 from sae_lens_transcoders.data.rows import Source
@@ -25,7 +25,7 @@ def preview(
             for document in documents.values():
                 census.add(document)
         else:
-            found = layout.document_in(row, source, census)
+            found = counted_document(row, layout.document, source, census)
             documents = {row.place: found} if found else {}
         for place, (content, tokens) in documents.items():
             text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -4,8 +4,10 @@ Each rule sees z only in chunks of tokens, so that the whole (tokens, features) 
 With `ranks`, W_enc is one rank's shard of the features, and the rule applies across all shards.
 """
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,8 +16,10 @@ from torch import Tensor
 
 from sae_lens_transcoders.ops.dense import linear, uses_onednn
 from sae_lens_transcoders.ops.ranks import ALONE, Ranks, rows_each
-from sae_lens_transcoders.ops.sparse import Pattern
+from sae_lens_transcoders.ops.sparse import Pattern, kernels_for
 
+FUSED_KERNEL = "SAE_LENS_TRANSCODERS_FUSED_TOP_K"
+"""Set to 1, it turns on the kernel, which has run only under Triton's interpreter."""
 MAX_SPARSE_DENSITY = 1 / 32
 """With a larger share of the features active, dense products are the faster ones."""
 
@@ -36,9 +40,13 @@ def concatenated(chunks: Sequence[Tensor]) -> Tensor:
     return chunks[0] if len(chunks) == 1 else torch.cat(list(chunks))
 
 
-def _chunks(x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Iterator[Tensor]:
-    for part in x.split(tokens_per_chunk(len(W_enc), x.device)):
-        yield linear(part, W_enc, b_enc)
+def largest_of_each_token(
+    product: Callable[[Tensor], Tensor], x: Tensor, n_features: int, k: int
+) -> tuple[Tensor, Tensor]:
+    """The values and columns (tokens, k) of the largest entries of `product(x)`."""
+    found = [top_k(product(part), k) for part in x.split(tokens_per_chunk(n_features, x.device))]
+    values, columns = map(concatenated, zip(*found, strict=True))
+    return values, columns
 
 
 def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -46,6 +54,9 @@ def top_k(z: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     The k largest entries all lie in the k groups that have the largest maxima.
     """
+    kernels = kernels_for(z.device.type) if os.environ.get(FUSED_KERNEL) == "1" else None
+    if kernels and kernels.suits_top_k(z, k):
+        return kernels.top_k(z, k)
     n_features = z.shape[1]
     size = next((s for s in (32, 16, 8, 4) if s * s * k <= n_features), 1)
     # On a GPU, a small search costs less than launching the kernels for two.
@@ -72,13 +83,15 @@ class TopK:
     signed: bool = False
     ranks: Ranks = ALONE
 
+    def largest(self, x: Tensor, W_enc: Tensor, b_enc: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Among this rank's features."""
+        return largest_of_each_token(partial(linear, W=W_enc, b=b_enc), x, len(W_enc), k)
+
     def select(self, x: Tensor, W_enc: Tensor, b_enc: Tensor) -> Selection:
         k, shape = min(self.k, len(W_enc)), (len(x), len(W_enc))
-        found = [top_k(z, k) for z in _chunks(x, W_enc, b_enc)]
-        values, columns = map(concatenated, zip(*found, strict=True))
+        values, columns = self.largest(x, W_enc, b_enc, k)
         if self.ranks.size == 1:
-            rows = torch.arange(columns.numel(), device=x.device) // k
-            return Selection(Pattern(rows, columns.flatten(), shape), values.flatten())
+            return Selection(Pattern.of(columns, len(W_enc)), values.flatten())
         values, order = values.sort(descending=True)
         is_kept = torch.arange(k, device=x.device) < self._n_in_global_top_k(values)[:, None]
         rows, places = is_kept.nonzero(as_tuple=True)
@@ -114,8 +127,8 @@ class Threshold:
     ) -> Selection | None:
         """None if more than `max_density` of a chunk is active."""
         found, first_row = [], 0
-        for z in _chunks(x, W_enc, b_enc):
-            kept = self.keeps(z)
+        for part in x.split(tokens_per_chunk(len(W_enc), x.device)):
+            kept = self.keeps(z := linear(part, W_enc, b_enc))
             if kept.count_nonzero() > max_density * kept.numel():
                 return None
             rows, columns = kept.nonzero(as_tuple=True)

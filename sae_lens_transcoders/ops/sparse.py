@@ -26,6 +26,13 @@ class Pattern:
     columns: Tensor
     shape: tuple[int, int]
 
+    @classmethod
+    def of(cls, columns: Tensor, n_columns: int) -> "Pattern":
+        """For `columns` (n_rows, k), where every row has k entries."""
+        n_rows, k = columns.shape
+        rows = torch.arange(n_rows * k, device=columns.device) // k
+        return cls(rows, columns.flatten(), (n_rows, n_columns))
+
     @cached_property
     def row_starts(self) -> Tensor:
         """(n_rows + 1,): row i owns the entries from `row_starts[i]` to `row_starts[i + 1]`."""

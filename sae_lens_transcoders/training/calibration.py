@@ -17,16 +17,19 @@ from torch import Tensor
 from sae_lens_transcoders.ops.code import Code, SparseCode, encode
 from sae_lens_transcoders.ops.select import Threshold, TopK
 from sae_lens_transcoders.ops.twins import repeats_earlier, sketch
+from sae_lens_transcoders.training.constraints import rescale_writes
 from sae_lens_transcoders.training.jump_relu import JumpReLUSparsity
 from sae_lens_transcoders.training.module import TrainingTranscoder
-from sae_lens_transcoders.training.sparsity import BatchTopKSparsity, PenalisedSparsity
+from sae_lens_transcoders.training.sparsity import BatchTopKSparsity
 from sae_lens_transcoders.transcoders.classes import CrossLayer
 
 WHITENING_POWER = 0.4
 """0.5 would whiten fully, and give directions of pure noise the same weight as any other."""
-STEP_GAINS = {"W_enc": 600.0, "b_enc": 600.0, "W_dec": 1500.0, "b_dec": 30.0, "W_skip": 30.0}
-STEP_GAINS |= {"later.W_dec": 1000.0, "later.gains": 300.0, "sparsity.log_threshold": 100.0}
-FINE_TUNING_GAIN = 0.1
+_OTHER_GAINS = {"b_dec": 90, "W_skip": 1000, "later.gains": 900, "sparsity.log_threshold": 600}
+STEP_GAINS = {"W_enc": 2800, "b_enc": 2800, "W_dec": 4500, "later.W_dec": 3000} | _OTHER_GAINS
+HELD_STEP_GAINS = {"W_enc": 5500, "b_enc": 7000, "W_dec": 3000, "later.W_dec": 2000} | _OTHER_GAINS
+"""With the writes' lengths held, decoder rows only turn, and the encoder learns their strengths."""
+FINE_TUNING_GAIN = 0.025
 BLENDED_TOKENS = 2
 FULL_GAIN_WIDTH = 1024
 """Adam moves all of a row's entries at once, so in a wider model the same gain overshoots."""
@@ -90,11 +93,12 @@ class Calibration:
             for own, noise in self._noise(self._generator):
                 module.W_enc[own] = F.normalize(noise, dim=1)
         u = module.standardise(x)
-        if self._start is None and self._draws_features:
+        if is_drawn := self._start is None and self._draws_features:
             _fit_scales(module, u[:1024], y[:1024].to(u))
         elif isinstance(module.sparsity, JumpReLUSparsity):
             _start_jump_relu(module, module.sparsity, u, self._start)
-        _set_step_sizes(module, u, 1.0 if self._start is None else FINE_TUNING_GAIN)
+        gains = HELD_STEP_GAINS if is_drawn and module.sparsity.keeps_largest else STEP_GAINS
+        _set_step_sizes(module, u, gains, 1.0 if self._start is None else FINE_TUNING_GAIN)
 
     def _tell_copies_apart(self, x: Tensor, y: Tensor) -> None:
         """Similar tokens would give duplicate features, so blend each duplicate with others."""
@@ -208,11 +212,13 @@ def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
     sparsity, formula = module.sparsity, module.formula(exact=True)
     if isinstance(sparsity, JumpReLUSparsity):
         code = _start_jump_relu(module, sparsity, u, None)
-    elif isinstance(sparsity, PenalisedSparsity):
-        module.b_enc.sub_(_kth_largest(module, u))
-        code = formula.encode(u)
     else:
-        code = encode(u, module.W_enc, module.b_enc, TopK(sparsity.starting_l0, ranks=module.ranks))
+        module.b_enc.sub_(_kth_largest(module, u))
+        if sparsity.keeps_largest:  # move the length of each write into its activation
+            factors = rescale_writes(module, float(module.y_spread))
+            module.W_enc.div_(factors[:, None])
+            module.b_enc.div_(factors)
+        code = formula.encode(u)
     written = module.ranks.all_reduce(code.decode(module.W_dec), "SUM")
     wanted = y - formula.bias_and_skip(u)
     # The lower bound keeps the features alive when the best scale would be near zero.
@@ -220,7 +226,9 @@ def _fit_scales(module: TrainingTranscoder, u: Tensor, y: Tensor) -> None:
     module.W_dec.mul_(scale.maximum(0.1 * wanted.norm() / written.norm()).nan_to_num(0, 0, 0))
 
 
-def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
+def _set_step_sizes(
+    module: TrainingTranscoder, u: Tensor, gains: dict[str, int], gain: float
+) -> None:
     d = module.cfg.d_in
     gain *= min(1.0, FULL_GAIN_WIDTH / d) ** 0.5
     y_size = float(module.y_spread) / d**0.5
@@ -230,14 +238,14 @@ def _set_step_sizes(module: TrainingTranscoder, u: Tensor, gain: float) -> None:
     sizes = {
         "W_enc": encoder_size,
         "b_enc": z_size,
-        "W_dec": decoder_size or y_size / (8 * z_size * module.sparsity.starting_l0),
+        "W_dec": decoder_size or y_size / (3 * z_size * module.sparsity.starting_l0),
         "b_dec": y_size,
         "W_skip": y_size / (u_size * d**0.5),
         "later.gains": 1.0,
         "sparsity.log_threshold": 1.0,
     }
     sizes["later.W_dec"] = sizes["W_dec"]
-    module.step_sizes = {name: gain * STEP_GAINS[name] * sizes[name] for name in module.step_sizes}
+    module.step_sizes = {name: gain * gains[name] * sizes[name] for name in module.step_sizes}
 
 
 def _z_size(module: TrainingTranscoder, u: Tensor) -> float:

@@ -2,7 +2,7 @@
 
 A run's state is a tree of plain values in JSON, with its tensors in a safetensors file. Tensors
 that are sharded over ranks have their own folder, which any number of ranks can read. Format
-versions 1 (one process), 2 (several) and 3 lack some of version 4's keys, and are otherwise alike.
+versions 1 (one process) and 2 (several) to 4 differ from version 5 only in lacking some keys.
 """
 
 import json
@@ -35,7 +35,7 @@ from sae_lens_transcoders.training.plan import Plan, as_json
 from sae_lens_transcoders.training.resume_rules import Rule, names_with
 from sae_lens_transcoders.training.settings import RunSettings
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
 SHARDS = "shards"
 

@@ -26,8 +26,8 @@ from sae_lens_transcoders.training.config import (
     TrainingTranscoderConfig,
     require,
 )
+from sae_lens_transcoders.training.schedule import LearningRate
 from sae_lens_transcoders.training.settings import RunSettings
-from sae_lens_transcoders.training.trainer import LearningRate
 from sae_lens_transcoders.transcoders.classes import CrossLayer
 from sae_lens_transcoders.transcoders.metadata import cross_layers, layer_of, require_own_decoder
 from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleFormula, formula_of

@@ -44,6 +44,8 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
             On, except in fine-tuning, where it would give their numbers new meanings.
         outlier_factor: Leave out tokens whose residual stream or MLP output is this many times the
             median in norm (attention sinks). `inf` keeps them.
+        no_bos_fraction: The share of packed text that is read without BOS in spite of prepend_bos,
+            so that the transcoder also serves prompts that have none.
         allow_other_model: Fine-tune or resume on a model other than the transcoder's own.
         domain_dataset_path: Domain text or conversations to mix into dataset_path.
         domain_fraction: The domain's share of the tokens that are trained on; by default 0.01.
@@ -66,6 +68,7 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
     calibration_tokens: Recipe[int] = 16_384
     revive_dead_features: Recipe[bool | None] = field(default=None, metadata=_TRUE_IF_BARE)
     outlier_factor: MustMatch[float] = OUTLIER_FACTOR
+    no_bos_fraction: MustMatch[float] = 0.25
     allow_other_model: Free[bool] = False
 
     domain_dataset_path: Recipe[str | None] = None
@@ -95,6 +98,7 @@ class TrainingTranscoderConfig(TrainingSAEConfig):
         require(self.d_sae >= 0, "d_sae must not be negative")
         require(self.calibration_tokens >= 2, "calibration_tokens must be at least 2")
         require(self.outlier_factor > 1, "outlier_factor must be above 1")
+        require(0 <= self.no_bos_fraction <= 1, "no_bos_fraction must be 0 to 1")
         require(self.checkpoint_every_minutes >= 0, "checkpoint_every_minutes must not be negative")
         for name in ("layers", "sources", "eval_dataset_paths", "exclude_prompts_paths"):
             require(not isinstance(getattr(self, name), str | int | dict), f"{name} must be a list")
@@ -114,7 +118,8 @@ class ReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
             "tanh" penalises tanh(8 s) / 8, which shrinks strong activations less.
         l1_coefficient: The weight of either penalty, beside the share of variance left
             unexplained; by default 0.1.
-        l1_warm_up_steps: Steps over which the weight rises from zero; by default 5% of the run.
+        l1_warm_up_steps: Steps over which the weight rises from zero; by default, the first
+            twentieth of the run.
         target_l0: Keep tuning the weight, so that this many features fire on a token.
     """
 

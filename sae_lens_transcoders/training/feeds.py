@@ -1,7 +1,9 @@
 """Endless supplies of MLP inputs: from a corpus through the model, or from an activation cache."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -76,9 +78,13 @@ class CorpusFeed(Feed):
     def read(self, n_tokens: int) -> list[Tokens]:
         parts = []
         while n_tokens > 0:
+            stream, n_rows_before = self._stream, self._stream.rows_read
             contexts = self._ranks.on_all(partial(self._contexts, n_tokens))
             n_tokens -= sum(int(counted.sum()) for _, counted in contexts)
-            parts += self._run(contexts)
+            # The next call will need about as many rows as this one did.
+            n_rows = math.ceil(1.25 * (stream.rows_read - n_rows_before))
+            with self._stream.rows.in_background(n_rows, self._ranks):
+                parts += self._run(contexts)
         return parts
 
     def _contexts(self, n_tokens: int) -> list[tuple[Context, Tensor]]:
@@ -101,10 +107,14 @@ class CorpusFeed(Feed):
         return contexts
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"stream": self._stream.state_dict()}
+        stream, fraction = self._stream.state_dict(), self._layout.no_bos_fraction
+        return super().state_dict() | {"stream": stream, "no_bos_fraction": fraction}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        # Up to checkpoint version 4, every context had its BOS, and so the run goes on.
+        self._layout = replace(self._layout, no_bos_fraction=state.get("no_bos_fraction", 0))
+        self._stream = ContextStream(self._source, self._layout, self._held_out)
         self._stream.load_state_dict(state["stream"])
 
 

@@ -36,7 +36,8 @@ def gradients_of(
     row_norms, penalty = dict[Tensor, Tensor](), None
     if isinstance(module.sparsity, PenalisedSparsity):
         row_norms = {W: W.detach().norm(dim=1).requires_grad_() for W in module.decoders}
-        penalty = module.sparsity.penalty(code, _write_norms(module, row_norms), step) / len(u)
+        lengths = module.write_lengths(list(row_norms.values())) / module.y_spread
+        penalty = module.sparsity.penalty(code, lengths, step) / len(u)
         outputs.append(penalty)
         grad_outputs.append(torch.ones_like(penalty))
 
@@ -66,12 +67,3 @@ def _encoder_and_bias_gradients(
         product = linear(grad_write.T.to(module.product_dtype), u.T.to(module.product_dtype))
         gradients[module.W_skip] = product.float() / module.y_spread
     return gradients
-
-
-def _write_norms(module: TrainingTranscoder, row_norms: dict[Tensor, Tensor]) -> Tensor:
-    """(features,): the length of all that each writes, in units of the spreads."""
-    norms = row_norms[module.W_dec]
-    if module.later is not None:
-        later = module.later.write_norms(row_norms[module.later.W_dec])
-        norms = torch.stack([norms, later]).norm(dim=0)
-    return norms / module.y_spread

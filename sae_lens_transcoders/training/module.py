@@ -4,6 +4,7 @@ The encoder reads u = (x - x_mean) M, where M partly whitens x. That makes the p
 conditioned, and `export.py` folds it back, so that saved weights read the plain x.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -77,7 +78,7 @@ class TrainingTranscoder(nn.Module):
             self.later = LaterDecoders(d_sae, n_later, d, is_tied) if n_later else None
             self.b_dec = nn.Parameter(torch.zeros(d))
             self.W_skip = nn.Parameter(torch.zeros(d, d)) if cfg.skip_connection else None
-            self.sparsity = _sparsity(cfg, d_sae, ranks)
+            self.sparsity = _sparsity(cfg, d_sae, ranks, whiten)
             self.register_buffer("x_mean", torch.zeros(d))
             self.register_buffer("whitening", torch.eye(d) if whiten else None)
             self.register_buffer("y_spread", torch.ones(()))
@@ -88,6 +89,12 @@ class TrainingTranscoder(nn.Module):
     def decoders(self) -> list[Tensor]:
         """For its own layer, and then any for the later ones."""
         return [self.W_dec] if self.later is None else [self.W_dec, self.later.W_dec]
+
+    def write_lengths(self, row_norms: Sequence[Tensor]) -> Tensor:
+        """(features,): of all that each writes, from the norms of its rows in `decoders`."""
+        if self.later is None:
+            return row_norms[0]
+        return torch.stack([row_norms[0], self.later.write_norms(row_norms[1])]).norm(dim=0)
 
     def standardise(self, x: Tensor, product_dtype: torch.dtype = torch.float32) -> Tensor:
         """u (tokens, d)"""
@@ -116,7 +123,9 @@ class TrainingTranscoder(nn.Module):
         return [code.decode(W).view(len(encoded.u), -1, self.cfg.d_in) for code, W in pairs]
 
 
-def _sparsity(cfg: TrainingTranscoderConfig, n_own_features: int, ranks: Ranks) -> Sparsity:
+def _sparsity(
+    cfg: TrainingTranscoderConfig, n_own_features: int, ranks: Ranks, is_whitened: bool
+) -> Sparsity:
     """`cfg` must be completed."""
     if isinstance(cfg, ReLUTrainingTranscoderConfig):
         return PenalisedSparsity(cfg)
@@ -125,4 +134,5 @@ def _sparsity(cfg: TrainingTranscoderConfig, n_own_features: int, ranks: Ranks) 
     if isinstance(cfg, BatchTopKTrainingTranscoderConfig) and cfg.k:
         return BatchTopKSparsity(cfg.k, ranks)
     assert isinstance(cfg, TopKTrainingTranscoderConfig) and cfg.k
-    return TopKSparsity(cfg.k, bool(cfg.signed), ranks)
+    # Without whitening, a few huge channels would leave the others too few of the 8 bits.
+    return TopKSparsity(cfg.k, bool(cfg.signed), ranks, screens=is_whitened)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.ops.ranks import Ranks
+from sae_lens_transcoders.ops.screening import ScreenedTopK
 from sae_lens_transcoders.ops.select import Activation, BatchTopK, Threshold, TopK
 from sae_lens_transcoders.training.config import (
     ReLUTrainingTranscoderConfig,
@@ -20,6 +21,10 @@ class Sparsity(nn.Module):
     """How an architecture keeps its code sparse. Its buffers are part of a checkpoint."""
 
     starting_l0: int
+    keeps_largest = False
+    """Whether features compete for a place in the code, instead of each passing a threshold."""
+    rectified_k: int | None = None
+    """k, if the code is the top k after ReLU, and so may fall short of it."""
 
     def activation(self) -> Activation:
         """In training, it may keep more than `activate` then does."""
@@ -40,24 +45,29 @@ class Sparsity(nn.Module):
 
 
 class TopKSparsity(Sparsity):
-    def __init__(self, k: int, signed: bool, ranks: Ranks) -> None:
+    keeps_largest = True
+
+    def __init__(self, k: int, signed: bool, ranks: Ranks, screens: bool) -> None:
         super().__init__()
+        self._rule = ScreenedTopK if screens else TopK
         self.k = self.starting_l0 = k
         self.signed, self._ranks = signed, ranks
+        self.rectified_k = None if signed else k
 
     def activation(self) -> Activation:
-        return TopK(self.k, self.signed, self._ranks)
+        return self._rule(self.k, self.signed, self._ranks)
 
 
 class BatchTopKSparsity(Sparsity):
     """Outside training, a running mean of each batch's smallest kept value is the threshold."""
 
+    keeps_largest = True
     threshold: Tensor
 
     def __init__(self, k: int, ranks: Ranks) -> None:
         super().__init__()
         self._ranks = ranks
-        self.k = self.starting_l0 = k
+        self.k = self.starting_l0 = self.rectified_k = k
         self.register_buffer("threshold", torch.zeros(()))
 
     def activation(self) -> Activation:

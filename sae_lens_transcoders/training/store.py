@@ -9,6 +9,7 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -100,8 +101,9 @@ class ActivationStore:
         if name == GENERAL and cfg.use_cached_activations:
             path = str(cfg.cached_activations_path)
             return CacheFeed(path, plan.layout, plan.layers, self._model.d_model, self._x_dtype)
+        layout = replace(plan.layout, no_bos_fraction=cfg.sae.no_bos_fraction)
         return CorpusFeed(
-            plan.sources[name], plan.layout, plan.held_out_from(name), self.model_pass, plan.ranks
+            plan.sources[name], layout, plan.held_out_from(name), self.model_pass, plan.ranks
         )
 
     def next_batch(self) -> Iterator[Batch]:

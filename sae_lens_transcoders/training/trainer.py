@@ -1,49 +1,29 @@
 """One layer in training: its optimizer, its learning rate and what is counted along the way."""
 
-import math
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from sae_lens.training.optim import get_lr_scheduler
 from torch import Tensor
 
 from sae_lens_transcoders.ops.adam import Adam
 from sae_lens_transcoders.ops.ranks import ShardedTensor
 from sae_lens_transcoders.ops.statistics import Reconstruction
+from sae_lens_transcoders.training.constraints import Constraints
 from sae_lens_transcoders.training.gradients import gradients_of
 from sae_lens_transcoders.training.module import SHARDED, Encoded, TrainingTranscoder
 from sae_lens_transcoders.training.revival import revive
+from sae_lens_transcoders.training.schedule import LearningRate, StepShape, rate_limit
 from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.sparsity import PenalisedSparsity
 
-SETTLING_STEPS = 32
-"""Step sizes shrink as 1 / sqrt(1 + step / this), so that one rate suits short and long runs."""
 REVIVAL_INTERVAL = 50
-
-
-class LearningRate:
-    """SAELens's schedule as a function of the step, so that a checkpoint need not hold it."""
-
-    def __init__(self, cfg: RunSettings) -> None:
-        self._stand_in = torch.optim.SGD([torch.zeros(1)], lr=cfg.lr)
-        self._schedule = get_lr_scheduler(
-            cfg.lr_scheduler_name,
-            self._stand_in,
-            training_steps=max(1, cfg.n_scheduled_steps),
-            lr=cfg.lr,
-            warm_up_steps=cfg.lr_warm_up_steps,
-            decay_steps=cfg.lr_decay_steps,
-            lr_end=cfg.lr / 10 if cfg.lr_end is None else cfg.lr_end,
-            num_cycles=cfg.n_restart_cycles,
-        )
-
-    def at(self, step: int) -> float:
-        """`step` must never decrease from one call to the next."""
-        while self._schedule.last_epoch < step:
-            self._stand_in.step()
-            self._schedule.step()
-        return self._stand_in.param_groups[0]["lr"]
+_UP_TO_VERSION_4 = {
+    "step_shape": {"warm_up_steps": 1, "anneals": False},
+    "constraints": {},
+}
+"""How the runs went whose checkpoints do not say. Their step sizes suit nothing else."""
 
 
 class Trainer:
@@ -55,6 +35,7 @@ class Trainer:
         self._weights: dict[str, Tensor] = dict(module.named_parameters())
         self.optimizer = Adam(self._weights.values(), (cfg.adam_beta1, cfg.adam_beta2))
         self._learning_rate = LearningRate(cfg)
+        self.step_shape, self.constraints = StepShape(), Constraints()
         counter = torch.zeros(module.cfg.d_sae, dtype=torch.long, device=module.W_enc.device)
         self._idle_steps = counter
         # Counts and tokens of the current sampling window and the one before it.
@@ -63,11 +44,16 @@ class Trainer:
         self._summed_loss = torch.zeros((), device=counter.device)
         self._last: dict[str, Tensor] = {}
 
+    def start_afresh(self) -> None:
+        """After calibration, unless fine-tuning, whose small steps need no limit or constraint."""
+        self.step_shape = StepShape(limit=rate_limit(self.cfg.train_batch_size_tokens))
+        self.constraints = Constraints.of(self.module)
+
     def learn(self, encoded: Encoded, errors: Tensor, y: Tensor) -> None:
         """One update, from the errors (tokens, layers, d) of its own layer and of later ones."""
         module, error = self.module, errors[:, 0]
         gradients, penalty = gradients_of(module, encoded, errors, self.n_steps)
-        rate = self._learning_rate.at(self.n_steps) / math.sqrt(1 + self.n_steps / SETTLING_STEPS)
+        rate = self._learning_rate.at(self.n_steps) * self.step_shape.at(self.n_steps, self.cfg)
         rates = {weight: rate * module.step_sizes[name] for name, weight in self._weights.items()}
         self.optimizer.step(gradients, rates, self.n_steps)
         step, self.n_steps = self.n_steps, self.n_steps + 1  # at once, in case of an error below
@@ -76,6 +62,7 @@ class Trainer:
             l0, loss = counts.sum() / len(y), error.square().sum() / len(y)
             if (shift := module.sparsity.observe(encoded.code, l0, step)) is not None:
                 module.b_enc.add_(shift)
+            self.constraints.restore(module, encoded.code, l0, self.n_steps)
             self._count(counts, len(y), step)
             self._last, self._last_batch = {"losses/mse_loss": loss}, (y, error)
             if penalty is not None:
@@ -158,6 +145,8 @@ class Trainer:
         return {
             "weights": weights,
             "step_sizes": self.module.step_sizes,
+            "step_shape": asdict(self.step_shape),
+            "constraints": asdict(self.constraints),
             "adam": adam,
             "n_steps": self.n_steps,
             "n_revived": self.n_revived,
@@ -167,6 +156,7 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = _UP_TO_VERSION_4 | state
         for holder, key in self._sharded_places(state["weights"], state["adam"]):
             stored = holder[key]
             holder[key] = (
@@ -174,6 +164,8 @@ class Trainer:
             )
         self.module.load_state_dict(state["weights"])
         self.module.step_sizes = state["step_sizes"]
+        self.step_shape = StepShape(**state["step_shape"])
+        self.constraints = Constraints(**state["constraints"])
         for name, weight in self.module.named_parameters():
             self.optimizer.state[weight] = {
                 key: moment.to(weight.device, copy=True)

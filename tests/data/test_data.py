@@ -3,6 +3,8 @@ import json
 import shutil
 import tracemalloc
 from collections import Counter, deque
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import datasets
@@ -19,6 +21,7 @@ from sae_lens_transcoders.data.held_out import HeldOutPrompts
 from sae_lens_transcoders.data.mixing import quotas
 from sae_lens_transcoders.data.pairs import read_requests
 from sae_lens_transcoders.data.rows import Row, Source
+from sae_lens_transcoders.ops.ranks import ALONE
 
 from support import tiny
 from support.corpus import conversation, conversations, prose, write_jsonl
@@ -200,6 +203,40 @@ def test_a_stream_goes_on_from_any_context(n_read):
     state, rest = stream.state_dict(), list(stream)  # which must leave the state as it was
     resumed.load_state_dict(state)
     assert list(resumed) == rest
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4)), max_size=6))
+def test_reading_ahead_changes_neither_contexts_nor_checkpoints(moves):
+    rows = [*prose(3), {"text": 5}, *conversations(2), *prose(2, seed=1)]
+    layout = replace(LAYOUT, no_bos_fraction=0.3)
+    plain, ahead = (ContextStream(Source(rows, bad_rows="skip"), layout) for _ in range(2))
+    for n_contexts, n_rows in moves:
+        with ahead.rows.in_background(n_rows, ALONE):
+            pass
+        assert list(islice(ahead, n_contexts)) == list(islice(plain, n_contexts))
+        assert ahead.census == plain.census and ahead.rows_read == plain.rows_read
+    (resumed := ContextStream(ahead.source, layout)).load_state_dict(ahead.state_dict())
+    assert list(resumed) == list(ahead) == list(plain)
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"), [(b'{"text": 5}', "line 901: its text is 5"), (b"\xff", "not UTF-8")]
+)
+def test_what_is_wrong_further_on_is_raised_only_when_it_is_reached(bad, cause):
+    Path("a.jsonl").write_bytes(b'{"text": "a row of just 15"}\n' * 900 + bad)
+    stream = ContextStream(Source("a.jsonl"), LAYOUT)
+    with stream.rows.in_background(1000, ALONE):
+        pass
+    assert len(list(islice(stream, 500))) == 500
+    with pytest.raises(ValueError, match=cause):
+        list(stream)
+
+
+@pytest.mark.parametrize("fraction", [0, 0.25, 1])
+def test_a_share_of_packed_contexts_has_no_bos(fraction):
+    packed = contexts([{"text": "abc" * 900}], replace(LAYOUT, no_bos_fraction=fraction))
+    assert sum(c.tokens[0] != tiny.BOS for c in packed[:100]) == 100 * fraction
+    assert sum(token != tiny.BOS for c in packed for token in c.tokens) == 2700
 
 
 def test_a_corpus_ten_times_longer_needs_no_more_memory():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
 from sae_lens_transcoders.models.precision import use_fast_products
-from sae_lens_transcoders.ops import dense, select, sparse
+from sae_lens_transcoders.ops import dense, screening, select, sparse
 from sae_lens_transcoders.ops.code import DenseCode, SparseCode, encode
 from sae_lens_transcoders.ops.dense import linear
 from sae_lens_transcoders.ops.select import BatchTopK, Threshold, TopK, top_k
@@ -139,6 +139,49 @@ def test_top_k_finds_what_torch_finds(groups, size, k, with_ties):
     assert torch.equal(values.sort(descending=True).values, z.topk(k).values)
     assert torch.equal(z.gather(1, indices), values)
     assert all(len(set(row)) == k for row in indices.tolist())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (7, 7), (9, 4), (1001, 3), (9000, 250)])
+def test_the_top_k_kernel_finds_what_torch_finds(width, k, dtype, device):
+    kernels = pytest.importorskip("sae_lens_transcoders.ops.kernels")
+    if device == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton either compiles or interprets")
+    z = torch.randn(7, width)
+    z[1], z[2], z[3], z[4] = z[1].round(), -z[2].abs(), -torch.inf, z[4].sort().values
+    z[5, -1], z[6, 0] = -torch.nan, torch.inf
+    z = z.to(device, dtype)
+    assert kernels.suits_top_k(z, k)
+    values, indices = kernels.top_k(z, k)
+    exactly = {"atol": 0, "rtol": 0, "equal_nan": True}
+    torch.testing.assert_close(values.float().topk(k).values, z.float().topk(k).values, **exactly)
+    torch.testing.assert_close(z.gather(1, indices), values, **exactly)
+    assert (indices.diff() > 0).all()
+
+
+@pytest.mark.skipif(not screening.has_8_bit_products(), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("trouble", ["none", "a huge channel", "odd tokens", "twins", "zeros"])
+def test_screening_finds_the_true_top_k_with_exact_values(trouble, monkeypatch):
+    x, W, b = torch.randn(600, 250), torch.randn(9001, 250), torch.randn(9001)
+    W *= torch.rand(9001, 1) + 0.5
+    if trouble == "a huge channel":
+        x[:, 0], W[:, 0] = 300 * x[:, 0], W[:, 0] / 300
+    elif trouble == "odd tokens":
+        x[0], x[1], x[2], x[3, 0] = 100 * x[0], x[1] / 100, 0, torch.nan
+    elif trouble == "twins":
+        W = W[:90].repeat(101, 1)[:9001] + 0.003 * W
+    elif trouble == "zeros":
+        W[::2] = 0
+    again, exact = [], TopK.largest
+    monkeypatch.setattr(TopK, "largest", lambda *a: again.append(len(a[1])) or exact(*a))
+    values, columns = screening.ScreenedTopK(16).largest(x, W, b, 16)
+    z = x.double() @ W.double().T + b
+    torch.testing.assert_close(
+        values.double(), z.gather(1, columns), atol=1e-3, rtol=1e-4, equal_nan=True
+    )
+    assert (z.gather(1, columns) < z.topk(16).values[:, -1:] - 1e-4).float().mean() < 1e-3
+    assert sum(again) < 60 or trouble in ("a huge channel", "twins")
 
 
 @given(st.integers(1, 60), st.sampled_from([0.0, 1e3]))

@@ -31,8 +31,10 @@ RUN_EACH = """
 import json, os, pathlib, pickle
 import torch.distributed as dist
 from sae_lens import LanguageModelSAETrainingRunner
+from sae_lens_transcoders.data.contexts import Layout
 
-rank, sizes, notes = int(os.environ["RANK"]), [], {}
+rank, sizes, rows, notes = int(os.environ["RANK"]), [], [], {}
+Layout.document = lambda self, row, tokenize=Layout.document: rows.append(1) or tokenize(self, row)
 def counting(collective):
     def call(*args, **kwargs):
         sizes.append(max(a.numel() for a in args if hasattr(a, "numel")))
@@ -57,7 +59,7 @@ for name, cfgs in pickle.loads(pathlib.Path("runs.pickle").read_bytes()).items()
         embedding = runner.model.model.embed_tokens
         embedding.register_forward_hook(lambda _, args, __: tokens.append(args[0].numel()))
         calibrate = runner.calibrate  # which exchanges a sketch of each feature, once
-        runner.calibrate = lambda: (calibrate(), sizes.clear())
+        runner.calibrate = lambda: (calibrate(), sizes.clear(), rows.clear())
         if name == "out of memory":
             runner._write_layer = failing_once(runner._write_layer)
         result = runner.run()
@@ -65,6 +67,7 @@ for name, cfgs in pickle.loads(pathlib.Path("runs.pickle").read_bytes()).items()
             "returned": result is not None,
             "features": len(next(iter(runner.trainers.values())).module.W_enc),
             "model_tokens": sum(tokens),
+            "rows_tokenized": len(rows),
             "largest_exchange": max(sizes),
         }
     except (OSError, ValueError) as error:
@@ -144,6 +147,7 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
             settings_for(logger=logger, n_checkpoints=1, n_eval_batches=1, output_path=None),
             *[settings_for(output_path=None)] * 2,
         ],
+        "longer": settings_for(training_tokens=20_000, output_path="longer"),
         "two runs": [settings_for(lr=rate) for rate in (1e-3, 1e-4)],
         "too narrow": settings_for({"d_sae": 1, "k": 1}),
         "taken": settings_for(output_path="many/topk"),
@@ -160,7 +164,9 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
     assert [n["topk"]["features"] for n in notes] == {2: [51, 50], 3: [34, 34, 33]}[n_ranks]
     shares = [n["topk"]["model_tokens"] for n in notes]
     assert max(shares) < 1.25 * min(shares) and sum(shares) < 2 * 2048
+    n_rows = metrics("longer")["found_by_source"]["general"]["shapes"]["text"]
     for own in notes:
+        assert 0.9 < own["longer"]["rows_tokenized"] * n_ranks / n_rows < 1.4
         assert own["wide"]["largest_exchange"] < own["wide"]["features"] * tiny.D_MODEL / 2
         assert own["logging alone"]["features"] > 0
         assert "differs in lr" in own["two runs"]

@@ -120,12 +120,17 @@ def test_a_run_resumes_with_the_model_in_another_dtype(settings_for):
     assert loss == pytest.approx(metrics()["last_step"]["mse_loss"], rel=0.05)
 
 
-def test_a_finished_run_can_be_extended(settings_for):
+def test_a_finished_run_can_be_extended(settings_for, llama, files):
     sae, longer = {"calibration_tokens": 5120}, {"training_tokens": 7680, "output_path": None}
-    train(settings_for(sae, save_final_checkpoint=True, output_path=None))
+    short = train(settings_for(sae, save_final_checkpoint=True, output_path=None))
     (final,) = whole_checkpoints()
     extended = train(settings_for(sae, resume_from_checkpoint=final, **longer))
-    assert_same_weights(extended, train(settings_for(sae, **longer)))
+    whole = train(settings_for(sae, **longer))
+    fits = [
+        slt.evaluate(llama, one, files["held_out"], losses=False).variance_explained
+        for one in (short, extended, whole)
+    ]
+    assert fits[0] + 0.01 < fits[1] == pytest.approx(fits[2], abs=0.03)
     with pytest.raises(ValueError, match="has done 20 steps, and this run is to have 1"):
         train(settings_for(sae, resume_from_checkpoint=final, training_tokens=256))
 

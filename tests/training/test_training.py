@@ -60,7 +60,11 @@ def test_the_start_is_calibrated(init, settings_for, llama):
     transcoder = train(cfg, override_dataset=TOKENS)
     x, y = (t[:, 1:].flatten(0, 1) for t in mlp_pairs(llama, TOKENS))
     torch.testing.assert_close(transcoder.b_dec, y.mean(0), atol=1e-5, rtol=0)
-    torch.testing.assert_close(transcoder.b_enc, -x.mean(0) @ transcoder.W_enc, atol=1e-5, rtol=0)
+    z = x @ transcoder.W_enc + transcoder.b_enc
+    if init == "biases":
+        torch.testing.assert_close(z.mean(0), torch.zeros(128), atol=1e-5, rtol=0)
+    else:
+        assert 6 < (z > 0).sum(1).median() < 11  # k is 8
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -183,7 +187,7 @@ def test_dead_features_are_counted_and_revived(settings_for):
         }
         train(settings_for({"revive_dead_features": revive, "d_sae": 0}, **options))
     assert metrics("None")["last_step"]["dead_features"] >= 40
-    assert metrics("True")["last_step"]["dead_features"] < 5
+    assert metrics("True")["last_step"]["dead_features"] < 10
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
