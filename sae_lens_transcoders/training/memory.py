@@ -26,9 +26,7 @@ from sae_lens_transcoders.training.completion import (
     n_weights_per_feature,
     starts_by_layer,
 )
-from sae_lens_transcoders.training.config import (
-    require,
-)
+from sae_lens_transcoders.training.config import TopKTrainingTranscoderConfig, require
 from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.model_pass import tokens_per_pass
 from sae_lens_transcoders.training.settings import RunnerConfig, RunSettings
@@ -138,7 +136,9 @@ class MemoryEstimate:
         n_tokens = self._cfg.train_batch_size_tokens
         l0 = getattr(sae, "k", None) or getattr(sae, "target_l0", None) or 64
         chunk = min(n_tokens, tokens_per_chunk(n_features, torch.device(self._cfg.device)))
-        encoder = n_features * (8 * chunk + (2 * sae.d_in if self._cfg.autocast else 0))
+        # Autocast holds the encoder again in bf16, and screening twice at 8 bits.
+        is_screened = self._cfg.device == "cpu" and isinstance(sae, TopKTrainingTranscoderConfig)
+        encoder = n_features * (8 * chunk + 2 * sae.d_in * (self._cfg.autocast or is_screened))
         # y and the error stay with each layer until its next step.
         batch = 4 * n_tokens * sae.d_in * (6 * n_linked + 2 * len(self._layers))
         n_codes = n_linked * (n_linked + 1) // 2 if sae.tied_decoders else n_linked
