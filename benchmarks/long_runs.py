@@ -1,4 +1,4 @@
-"""Variance explained at the end of short and long runs: ours at five rates, sparsify at its best.
+"""Variance explained at the end of short and long runs: ours, and sparsify with a tuned Adam.
 
 The model runs once. Every run then draws the same batches from that pool of activations, going
 over it again if need be. sparsify's rate is doubled or halved until neither does better.
@@ -138,7 +138,7 @@ def parser():
     for name, default in (sizes | {"seeds": 2, "workers": 2}).items():
         flags.add_argument(f"--{name}", type=int, default=default)
     flags.add_argument("--steps", type=int, nargs="+", default=[20_000, 5000, 500])
-    flags.add_argument("--keep", type=Path, help="a folder for the pool and the finished runs")
+    flags.add_argument("--keep", type=Path, help="a folder from which to go on after a stop")
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     return flags
 
@@ -151,6 +151,8 @@ def main():
         ThreadPoolExecutor(len(args.steps)) as rows,
     ):
         (folder := args.keep or Path(scratch)).mkdir(exist_ok=True)
+        sizes = (args.model, args.layer, args.d_sae, args.k, args.batch, args.pool, args.device)
+        (folder := folder / "-".join(map(str, sizes)).replace("/", "-")).mkdir(exist_ok=True)
         if not (folder / POOLS).exists():
             save_pools(args, folder / POOLS)
         start = functools.cache(functools.partial(workers.submit, run, args, folder))

@@ -1,21 +1,28 @@
 """sparsify at its best: with the faster matrix library, and on batches that we give it."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from timing import choose_sparsify_decoder, seconds
-from torch.overrides import TorchFunctionMode
 
 from sae_lens_transcoders.formats.metadata import config_dict
 from sae_lens_transcoders.formats.stored import assemble
 from sae_lens_transcoders.ops.dense import linear
 
 
-class OurProducts(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return (linear if function is F.linear else function)(*args, **kwargs or {})
+@contextmanager
+def our_products():
+    torchs = F.linear
+
+    def product(*operands):
+        with patch.object(F, "linear", torchs):  # on which ours may fall back
+            return linear(*operands)
+
+    with patch.object(F, "linear", product):
+        yield
 
 
 @cache
@@ -26,7 +33,7 @@ def faster_products(device):
     operands = torch.randn(1024, 768), torch.randn(4096, 768)
     ours, torchs = (seconds(partial(product, *operands)) for product in (linear, F.linear))
     print("The peer's products come from", "oneDNN" if ours < 0.95 * torchs else "MKL")
-    return OurProducts if ours < 0.95 * torchs else nullcontext
+    return our_products if ours < 0.95 * torchs else nullcontext
 
 
 class Sparsify:

@@ -15,8 +15,7 @@ import torch
 _STATUS, _CPU = Path("/proc/self/status"), Path("/proc/cpuinfo")
 
 
-def seconds(function, device="cpu", repeats=5, warm_ups=2):
-    """The median."""
+def seconds(function, device="cpu", repeats=5, warm_ups=2, average=statistics.median):
     times = []
     for _ in range(warm_ups + repeats):
         _wait(device)
@@ -24,7 +23,7 @@ def seconds(function, device="cpu", repeats=5, warm_ups=2):
         function()
         _wait(device)
         times.append(time.perf_counter() - start)
-    return statistics.median(times[warm_ups:])
+    return average(times[warm_ups:])
 
 
 def free_memory(device):

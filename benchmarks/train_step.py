@@ -8,6 +8,7 @@ library. Each round times all sides in turn.
 import argparse
 import itertools
 import json
+from statistics import mean
 
 import sae_lens
 import torch
@@ -63,7 +64,7 @@ def calibrated_trainer(cfg, batches, device, batch_size, n_steps, rate, seed, n_
         sae=cfg, training_tokens=n_steps * batch_size, train_batch_size_tokens=batch_size, lr=rate
     )
     trainer = Trainer(module, RunSettings.from_sae_lens(run))
-    trainer.start_afresh()
+    trainer.constrain()
     return trainer
 
 
@@ -122,7 +123,7 @@ def measure(build, args):
     before = peak_gb(args.device)
     step, batches = build(args), itertools.cycle([batch(args) for _ in range(3)])
     free_memory(args.device)
-    taken = seconds(lambda: step(*next(batches)), args.device, args.repeats)
+    taken = seconds(lambda: step(*next(batches)), args.device, args.repeats, average=mean)
     return taken, peak_gb(args.device) - before
 
 
@@ -132,7 +133,7 @@ def main():
         flags.add_argument(f"--{name}", type=int, default=default)
     flags.add_argument("--relu", action="store_true", help="ReLU at an L0 of k; sparsify has none")
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    flags.add_argument("--repeats", type=int, default=5, help="steps in a round")
+    flags.add_argument("--repeats", type=int, default=8, help="steps; every eighth rescales")
     flags.add_argument("--rounds", type=int, default=3)
     flags.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     flags.add_argument("--json", action="store_true")

@@ -56,8 +56,13 @@ class ReadAhead:
             own = threads.submit(self._own_documents, n_rows, ranks, threads)
             yield
             documents = ranks.on_all(own.result)
-        for share in ranks.all_gather_object(documents):
-            self._documents |= share
+        places = {row.place for row in self._waiting}
+        self._documents = {
+            key: document
+            for share in (self._documents, *ranks.all_gather_object(documents))
+            for key, document in share.items()
+            if key[0] in places
+        }
 
     def _own_documents(
         self, n_rows: int, ranks: Ranks, threads: ThreadPoolExecutor

@@ -2,7 +2,7 @@
 
 A revived feature's encoder row points at such a token, and its bias makes it fire about as often as
 other features do. Its decoder row is a quarter of the least-squares fit to the error on the tokens
-where it then fires.
+where it then fires. Where all writes are held equally long, only its direction lasts.
 """
 
 import torch

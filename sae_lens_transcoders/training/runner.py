@@ -159,7 +159,7 @@ class TranscoderTrainingRunner:
         store.model_pass.replay.is_recording = False
         for layer, trainer in self.trainers.items():
             if self.plan.starts[layer] is None:
-                trainer.start_afresh()
+                trainer.constrain()
         for layers in self.plan.groups:
             modules = [self.trainers[layer].module for layer in layers]
             link_layers(modules, [self.plan.starts[layer] for layer in layers])

@@ -44,7 +44,7 @@ class Trainer:
         self._summed_loss = torch.zeros((), device=counter.device)
         self._last: dict[str, Tensor] = {}
 
-    def start_afresh(self) -> None:
+    def constrain(self) -> None:
         """After calibration, unless fine-tuning, whose small steps need no limit or constraint."""
         self.step_shape = StepShape(limit=rate_limit(self.cfg.train_batch_size_tokens))
         self.constraints = Constraints.of(self.module)
@@ -129,6 +129,7 @@ class Trainer:
             metrics["metrics/explained_variance"] = fit.variance_explained
             metrics["metrics/explained_variance_release"] = fit.variance_explained_release
             metrics["details/current_learning_rate"] = self._learning_rate.at(self.n_steps - 1)
+            metrics["details/step_shape"] = self.step_shape.at(self.n_steps - 1, self.cfg)
         if isinstance(sparsity := self.module.sparsity, PenalisedSparsity):
             metrics["details/l1_coefficient"] = float(sparsity.coefficient(self.n_steps))
         return metrics | {

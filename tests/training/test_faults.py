@@ -15,6 +15,7 @@ import torch
 from sae_lens import SAE, LanguageModelSAETrainingRunner
 
 import sae_lens_transcoders as slt
+from sae_lens_transcoders.ops import screening
 from sae_lens_transcoders.cli.main import main
 from sae_lens_transcoders.training import results
 from sae_lens_transcoders.training.trainer import Trainer
@@ -118,6 +119,20 @@ def test_a_run_resumes_with_the_model_in_another_dtype(settings_for):
     train(settings_for(resume_from_checkpoint="checkpoints", output_path="half", **loading))
     loss = metrics("half")["last_step"]["mse_loss"]
     assert loss == pytest.approx(metrics()["last_step"]["mse_loss"], rel=0.05)
+
+
+@pytest.mark.skipif(not screening.has_8_bit_products(), reason="needs oneDNN on x86")
+def test_a_screened_run_resumes_exactly_and_ends_as_an_exact_one(settings_for, monkeypatch):
+    def run(name, **changes):
+        sae = {"d_sae": 4096, "calibration_tokens": 256}
+        transcoder = train(settings_for(sae, output_path=name, **changes))
+        return transcoder, metrics(name)["last_step"]["explained_variance"]
+
+    exact_fit, screened = run("exact")[1], []
+    monkeypatch.setattr(screening, "is_worth_screening", lambda *_: screened.append(1) or True)
+    whole, fit = run("whole", n_checkpoints=1)
+    assert len(screened) >= 20 and fit == pytest.approx(exact_fit, abs=0.005)
+    assert_same_weights(run("resumed", resume_from_checkpoint=whole_checkpoints()[0])[0], whole)
 
 
 def test_a_finished_run_can_be_extended(settings_for, llama, files):
