@@ -1,6 +1,4 @@
 PYTHON ?= python3
-# Installed before anything else, because an open range would bring the newest and largest build.
-TORCH ?= torch==2.13.0
 
 .PHONY: demo test tutorials lint gpu
 
@@ -9,7 +7,7 @@ demo: .venv/installed
 
 test: .venv/installed .venv-tl3/installed
 	.venv/bin/pytest -n 2
-	.venv-tl3/bin/pytest -n 2 $(addprefix tests/,models transcoders replacement features graphs evaluation decisions)
+	.venv-tl3/bin/python -m pytest -n 2 $(addprefix tests/,models transcoders replacement features graphs evaluation decisions)
 
 # On small real models, which it downloads.
 tutorials: .venv/installed
@@ -38,12 +36,14 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 
-# The second environment has TransformerLens 3, the last with HookedTransformer.
-.venv/installed: LENS = 'transformer-lens>=4'
-.venv-tl3/installed: LENS = 'transformer-lens<4' 'transformers<5.24'
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv
+	.venv/bin/pip install --quiet --editable '.[dev]' 'transformer-lens>=4'
+	touch $@
 
-%/installed: pyproject.toml
-	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet '$(TORCH)'
-	$*/bin/pip install --quiet --editable '.[dev]' $(LENS)
+# TransformerLens 3, the last with HookedTransformer, in front of the first environment's packages.
+.venv-tl3/installed: .venv/installed
+	$(PYTHON) -m venv --clear .venv-tl3
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo .venv-tl3/lib/python*/site-packages)/first.pth
+	.venv-tl3/bin/pip install --quiet --editable . 'transformer-lens<4' 'transformers<5.24'
 	touch $@

@@ -1,6 +1,6 @@
 """MLP transcoders for SAELens and TransformerLens.
 
-Python imports this module at start-up, through `sae_lens_transcoders.pth`, so it stays light: the
+Python imports this module at start-up, through `sae_lens_transcoders.start`, so it stays light: the
 public names come from `api`, which is imported when one of them is first used.
 """
 

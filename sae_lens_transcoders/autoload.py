@@ -7,12 +7,9 @@ module has finished importing.
 
 import os
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
+lazy from importlib.machinery import ModuleSpec
+lazy from types import ModuleType
+lazy from typing import Any
 
 DISABLE = "SAE_LENS_TRANSCODERS_DISABLE"
 
@@ -25,7 +22,7 @@ def arm() -> None:
     """Attach now if SAELens is already imported, and otherwise install the import hook."""
     if "sae_lens" in sys.modules:
         _attach()
-    elif not is_disabled():
+    elif not is_disabled() and not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Watcher())
 
 
@@ -50,7 +47,7 @@ class _Watcher:
 
     open_imports = 0
 
-    def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "ModuleSpec | None":
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != "sae_lens" and not name.startswith("sae_lens_transcoders."):
             return None
         for finder in sys.meta_path:
@@ -60,7 +57,7 @@ class _Watcher:
                 return spec
         return None
 
-    def watch(self, loader: "Any", module: "ModuleType") -> None:
+    def watch(self, loader: Any, module: ModuleType) -> None:
         self.open_imports += 1
         try:
             loader.exec_module(module)
@@ -74,12 +71,12 @@ class _Watcher:
 class _WatchedLoader:
     """Wraps a module's loader, so that the watcher sees the import start and end."""
 
-    def __init__(self, loader: "Any", watcher: _Watcher) -> None:
+    def __init__(self, loader: Any, watcher: _Watcher) -> None:
         self._loader, self._watcher = loader, watcher
 
-    def __getattr__(self, name: str) -> "Any":
+    def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
-    def exec_module(self, module: "Any") -> None:
+    def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._watcher.watch(self._loader, module)

@@ -96,7 +96,7 @@ class NameTakenError(FileExistsError):
 def _naming_in_errors(destination: Path) -> Iterator[None]:
     try:
         yield
-    except (ConnectionError, NameTakenError):  # ConnectionError: another rank has died
+    except ConnectionError, NameTakenError:  # ConnectionError: another rank has died
         raise
     except (OSError, SafetensorError) as error:
         raise OSError(f"Could not write {destination}: {error}") from error

@@ -117,7 +117,7 @@ def _without_garbage_collection() -> Iterator[None]:
 class _RunnerOnly(sae_lens.TrainingSAE):
     """The registry wants a class, but SAELens's trainers have no y to give a transcoder."""
 
-    def __new__(cls, *_: Any, **__: Any) -> "_RunnerOnly":
+    def __new__(cls, *_: Any, **__: Any) -> _RunnerOnly:
         raise TypeError(
             "Train a transcoder with LanguageModelSAETrainingRunner; for several, set `layers`."
         )

@@ -43,7 +43,7 @@ def test_start_up_imports_only_two_small_modules():
         "import sae_lens_transcoders.transcoders.classes",
     ],
 )
-def test_an_import_attaches_it_without_the_pth_file(imports):
+def test_an_import_attaches_it_without_the_start_file(imports):
     done = python("-S", "-c", f"import sys; sys.path[:0] = {sys.path!r}; {imports}{IS_ATTACHED}")
     assert done.stdout.strip() == "True", done.stderr
 
@@ -136,6 +136,6 @@ def test_a_config_survives_saelenss_round_trips(settings_for):
 def test_the_wheel_holds_what_the_plugin_needs(tmp_path):
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, Path(__file__).parents[1])
     wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
-    assert wheel.read("sae_lens_transcoders.pth") == b"import sae_lens_transcoders\n"
+    assert wheel.read("sae_lens_transcoders.start") == b"sae_lens_transcoders.autoload:arm\n"
     assert sum("sae_lens_transcoders/pretrained_yaml/" in name for name in wheel.namelist()) == 4
     assert sum("sae_lens_transcoders/recipes/" in name for name in wheel.namelist()) == 5

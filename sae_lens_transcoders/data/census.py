@@ -32,7 +32,7 @@ class Census:
         return {"shapes": dict(self.shapes), "totals": dict(self.totals)}
 
     @classmethod
-    def from_dict(cls, counts: dict[str, Any]) -> "Census":
+    def from_dict(cls, counts: dict[str, Any]) -> Census:
         return cls(**{name: Counter(some) for name, some in counts.items()})
 
     def __str__(self) -> str:

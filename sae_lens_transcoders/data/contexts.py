@@ -71,7 +71,7 @@ class Layout:
             )
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], tokenizer: Any, limit: int) -> "Layout":
+    def from_settings(cls, settings: Mapping[str, Any], tokenizer: Any, limit: int) -> Layout:
         """Build from SAELens's settings, of which only `context_size` is required.
 
         `limit` is the model's maximum sequence length.

@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import Any
 
 _JSON_NAMES = {"true": True, "false": False, "null": None}
+# About invalid escapes in what is parsed here. `catch_warnings` would not be safe among threads.
+warnings.filterwarnings("ignore", category=SyntaxWarning, module=__name__)
 
 
 def parse_json(text: str | bytes, place: str) -> Any:
@@ -22,10 +24,9 @@ def parse_literal(text: str, what: str) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
     try:
-        with warnings.catch_warnings(action="ignore"):  # about invalid escape sequences
-            tree = ast.parse(text.strip(), mode="eval")
+        tree = ast.parse(text.strip(), mode="eval", module=__name__)
         return json.loads(json.dumps(ast.literal_eval(_JsonNames().visit(tree))))
-    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+    except MemoryError, RecursionError, SyntaxError, TypeError, ValueError:
         raise ValueError(f"{what} is not valid JSON: {text.strip()!r:.80}") from None
 
 

@@ -4,6 +4,8 @@ import re
 from functools import cache
 from typing import Any
 
+lazy from transformers.tokenization_mistral_common import MistralCommonBackend
+
 from sae_lens_transcoders.data.conversation import Conversation, Message, Tool
 from sae_lens_transcoders.data.schemas import with_json_schema
 
@@ -39,8 +41,6 @@ def turn_starts(tokenizer: Any, tokens: list[int]) -> list[int]:
 @cache
 def _agnostic_tokenizer(path: str) -> Any:
     """The tokenizer in "agnostic" mode: the default mode rejects a final assistant turn."""
-    from transformers.tokenization_mistral_common import MistralCommonBackend  # a slow import
-
     return MistralCommonBackend(path, mode="agnostic")
 
 

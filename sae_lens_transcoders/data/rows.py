@@ -49,7 +49,7 @@ class Row(NamedTuple):
         return self.fields
 
     @classmethod
-    def of(cls, place: str, value: Any) -> "Row":
+    def of(cls, place: str, value: Any) -> Row:
         """Build from a mapping, or from a bare string, list of messages or list of token ids."""
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, Unreadable):
@@ -85,7 +85,7 @@ class Source:
     """Whether each line of a .txt file is a row. By default each paragraph is."""
 
     @classmethod
-    def of(cls, data: "Data | Source", **settings: Any) -> "Source":
+    def of(cls, data: Data | Source, **settings: Any) -> Source:
         if isinstance(data, Source):
             return replace(data, **settings)
         named = _OPTIONS.fullmatch(str(data)) if isinstance(data, str | Path) else None

@@ -96,11 +96,11 @@ class BranchRunner:
         self.points[Part("final", model.n_layers)] = Point(model.final_norm, "input")
 
     @classmethod
-    def for_prompts(cls, replacement: ReplacementModel, prompts: list[list[int]]) -> "BranchRunner":
+    def for_prompts(cls, replacement: ReplacementModel, prompts: list[list[int]]) -> BranchRunner:
         return cls(replacement, prompts[0][: prefix.common_length([one[:-1] for one in prompts])])
 
     @contextmanager
-    def at(self, prompt: list[int], tail: int = 1) -> Iterator["Tail"]:
+    def at(self, prompt: list[int], tail: int = 1) -> Iterator[Tail]:
         """Run a prompt up to its tail. A long tail, or a user's hooks, leave all of it to run."""
         model = self._replacement.adapter
         with model.exclusive_eval(), torch.inference_mode(False), torch.no_grad():
@@ -116,7 +116,7 @@ class BranchRunner:
         with self.at(prompt, n_new if n_new <= prefix.MAX_EXTENSION else 1) as tail:
             return tail.logits()
 
-    def sharing(self, tokens: list[int]) -> "BranchRunner":
+    def sharing(self, tokens: list[int]) -> BranchRunner:
         """Another runner, which shares these tokens instead."""
         other, model = copy.copy(self), self._replacement.adapter
         with model.exclusive_eval(), torch.inference_mode(False):

@@ -64,7 +64,7 @@ class Side:
     traced: Parts = field(default_factory=dict)
     """The parts under the `traced` edit of `Contrast.intervene`."""
 
-    def at(self, kept: Tensor) -> "Side":
+    def at(self, kept: Tensor) -> Side:
         return _combined([self], lambda own: own[0][kept])
 
 
@@ -73,9 +73,9 @@ class Observation:
     pairs: list[Pair]
     clean: Side
     corrupt: Side
-    contrast: "Contrast"
+    contrast: Contrast
 
-    def screened(self) -> "Observation":
+    def screened(self) -> Observation:
         """Only the pairs whose clean prompt gives the token, and whose corrupt one does not."""
         kept = self.clean.scores.is_top & ~self.corrupt.scores.is_top
         pairs = [pair for pair, is_kept in zip(self.pairs, kept, strict=True) if is_kept]

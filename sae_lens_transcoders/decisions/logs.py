@@ -55,7 +55,7 @@ class TurnReader:
         token: str | int | None,
         system: str | None,
         tools: list[Any] | None,
-    ) -> "TurnReader":
+    ) -> TurnReader:
         template = pair_template(
             replacement.adapter.tokenizer, replacement.transcoders.template_date
         )

@@ -55,7 +55,7 @@ class Vector:
             )
 
     @classmethod
-    def load(cls, path: str | Path) -> "Vector":
+    def load(cls, path: str | Path) -> Vector:
         """From a file that `save` or `explain` wrote."""
         if Path(path).expanduser().is_dir():
             raise IsADirectoryError(f"{path} is a folder. Name the vector's file in it.")

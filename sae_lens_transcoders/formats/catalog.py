@@ -15,7 +15,7 @@ OUR_LOADER = "sae_lens_transcoders"
 """The `conversion_func` that selects this package's loader, which reads all supported formats."""
 USERS_FILES = "SAE_LENS_TRANSCODERS_RELEASES"
 
-_registered: dict[Path, list["Released"]] = {}
+_registered: dict[Path, list[Released]] = {}
 
 
 @dataclass(frozen=True)

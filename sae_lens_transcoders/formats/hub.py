@@ -37,7 +37,7 @@ class HubPath(NamedTuple):
     revision: str | None = None
 
     @classmethod
-    def parse(cls, name: str) -> "HubPath | None":
+    def parse(cls, name: str) -> HubPath | None:
         """`ORG/REPO[/PATH][@REVISION]`, unless it looks like a slip in a local path."""
         if not (match := _NAME.fullmatch(name)) or ".." in (match[2] or "").split("/"):
             return None

@@ -21,7 +21,7 @@ class Inert(dict[Any, Any]):
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "Inert":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Inert:
         if len(arguments) + len(keywords) > _MAX_ARGUMENTS:
             raise ValueError(f"an object has over {_MAX_ARGUMENTS} arguments")
         self = super().__new__(cls)
@@ -31,7 +31,7 @@ class Inert(dict[Any, Any]):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def __call__(self, *arguments: Any) -> "Inert":
+    def __call__(self, *arguments: Any) -> Inert:
         return Inert(*arguments)
 
     append = extend = __call__

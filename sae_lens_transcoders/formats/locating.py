@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from sae_lens.constants import SAE_CFG_FILENAME
 from sae_lens.loading.pretrained_saes_directory import get_pretrained_saes_directory
@@ -26,8 +26,6 @@ from sae_lens_transcoders.formats.catalog import (
 from sae_lens_transcoders.formats.hub import ALL_LAYERS, FOLDER_FILES, HubPath
 from sae_lens_transcoders.models.hook_names import layer_named, layer_of_module
 from sae_lens_transcoders.suggestions import did_you_mean
-
-T = TypeVar("T")
 
 
 class OnDisk(NamedTuple):
@@ -145,7 +143,7 @@ def _refuse_other_sets(folder: Path) -> None:
             raise ValueError(f"Cannot load {folder}: {error}.") from None
 
 
-def _chosen(name: str, found: list[tuple[int, T]], layer: int | None, several: bool) -> list[T]:
+def _chosen[T](name: str, found: list[tuple[int, T]], layer: int | None, several: bool) -> list[T]:
     layers = sorted({number for number, _ in found})
     chosen = [(number, one) for number, one in found if layer in (None, number)]
     if not chosen or (layer is None and len(layers) > 1 and not several):

@@ -72,7 +72,7 @@ class StoredTranscoder:
     @classmethod
     def of(
         cls, transcoder: Transcoder, tensors: dict[str, Tensor] | None = None
-    ) -> "StoredTranscoder":
+    ) -> StoredTranscoder:
         """Give `tensors` if the transcoder is on the meta device, and so has no weights."""
         if not is_known_class(transcoder):
             raise ValueError(f"The formula of a {type(transcoder).__name__} is not known.")

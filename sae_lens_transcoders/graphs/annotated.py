@@ -27,7 +27,7 @@ class Annotations(NamedTuple):
     names: dict[str, str]
 
     @classmethod
-    def from_dict(cls, saved: Any) -> "Annotations":
+    def from_dict(cls, saved: Any) -> Annotations:
         match saved:
             case {"pinned": list(pinned), "groups": list(groups), "names": dict(names)}:
                 if all(isinstance(g, list) and list(map(type, g)) == [str, list] for g in groups):

@@ -31,11 +31,11 @@ class Probes(NamedTuple):
     vectors: Tensor
     biases: Tensor
 
-    def at(self, index: Tensor | slice) -> "Probes":
+    def at(self, index: Tensor | slice) -> Probes:
         return Probes(*(field[index] for field in self))
 
     @classmethod
-    def cat(cls, parts: list["Probes"]) -> "Probes":
+    def cat(cls, parts: list[Probes]) -> Probes:
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 

@@ -37,7 +37,7 @@ class LinearisedPrompt:
         self._tolerance = max(2e-4, 4 * torch.finfo(model.dtype).eps)
 
     @classmethod
-    def for_graph(cls, replacement: ReplacementModel, graph: BaseGraph) -> "LinearisedPrompt":
+    def for_graph(cls, replacement: ReplacementModel, graph: BaseGraph) -> LinearisedPrompt:
         """Refuses a model or transcoders that do not give the graph's own values."""
         model, layers = replacement.adapter, replacement.transcoders.layers
         complaint = ValueError("The graph was made with another model or other transcoders.")

@@ -39,7 +39,7 @@ class LayerSources:
     """None if there is no transcoder, and all of y is error."""
 
     @classmethod
-    def of(cls, replacement: ReplacementModel, reading: Reading) -> "LayerSources":
+    def of(cls, replacement: ReplacementModel, reading: Reading) -> LayerSources:
         """The first position is an attention sink, which transcoders are not trained on.
 
         It gets no features, so that what they would write is part of its error.
@@ -58,7 +58,7 @@ class LayerSources:
         return cls(error, features, activations, replacement.site(state.layer))
 
     @classmethod
-    def all_error(cls, y: Tensor) -> "LayerSources":
+    def all_error(cls, y: Tensor) -> LayerSources:
         return cls(y, y.new_zeros(len(y), 0, dtype=torch.long), y.new_zeros(len(y), 0))
 
 

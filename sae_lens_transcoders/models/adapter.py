@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,7 +25,6 @@ from sae_lens_transcoders.models.points import (
     without_users_hooks,
 )
 
-T = TypeVar("T")
 _LOCKS: WeakKeyDictionary[nn.Module, threading.RLock] = WeakKeyDictionary()
 
 
@@ -221,14 +220,14 @@ class ModelAdapter(ABC):
             normed_y=point(names.output_norm, "output") if names.output_norm else y,
         )
 
-    def remembered(self, name: str, make: Callable[[], T]) -> T:
+    def remembered[T](self, name: str, make: Callable[[], T]) -> T:
         """Something that is made once for the model, and kept as an attribute of it."""
         attributes, key = vars(self.root), f"_sae_lens_transcoders_{name}"
         if key not in attributes:
             attributes.setdefault(key, make())
         return attributes[key]
 
-    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+    def cached[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that depends on the weights, and so is kept only as long as this adapter."""
         values = vars(self).setdefault("_cached", {})
         return values[key] if key in values else values.setdefault(key, make())

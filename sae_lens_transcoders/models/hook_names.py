@@ -2,10 +2,8 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # `list` needs this module, and should not wait for torch
-    from transformers import PreTrainedConfig
+lazy from transformers import PreTrainedConfig  # `list` should not wait for torch
 
 _MLP_INPUT = re.compile(r"blocks\.(\d+)\.(?:(?:shared_)?mlp(?:\.hook_in)?|ln2\.hook_out)")
 MLP_RESIDUAL_HOOKS = "hook_resid_mid", "hook_mlp_in", "ln2.hook_in"
@@ -61,7 +59,7 @@ def names_trainable_site(x_name: str | None, y_name: str | None, layer: int) -> 
     return reads_input and (names_raw_output(y_name, layer) or y_name == residual_write_hook(layer))
 
 
-def writes_raw_output(config: "PreTrainedConfig") -> bool:
+def writes_raw_output(config: PreTrainedConfig) -> bool:
     """Whether the config alone shows that MLP outputs join the residual stream unchanged."""
     text = config.get_text_config()
     return text.model_type in _WRITE_RAW_OUTPUT and getattr(text, "residual_multiplier", 1) == 1

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from sae_lens import Transcoder
 from torch import nn
@@ -22,7 +22,6 @@ IDENTITY_KEYS = ("model_name", "model_revision", "model_type", "model_fingerprin
 ALLOWING_CALL = "call sae_lens_transcoders.allow_other_model(model)"
 ALLOWING_FLAG = "pass --allow_other_model"
 _ALLOWED = "_allows_other_models"
-AModel = TypeVar("AModel", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,13 @@ class ModelIdentity:
     fingerprint: str | None = None
 
     @classmethod
-    def of(cls, model: ModelAdapter, n_layers: int) -> "ModelIdentity":
+    def of(cls, model: ModelAdapter, n_layers: int) -> ModelIdentity:
         """For something that depends on the first `n_layers` blocks."""
         weights = fingerprint(model, n_layers)
         return cls(model.name, model.revision, model.family, weights)
 
     @classmethod
-    def from_metadata(cls, metadata: Any) -> "ModelIdentity":
+    def from_metadata(cls, metadata: Any) -> ModelIdentity:
         return cls(*(str(value) if (value := metadata.get(k)) else None for k in IDENTITY_KEYS))
 
     def to_metadata(self) -> dict[str, str | None]:
@@ -71,7 +70,7 @@ class ModelIdentity:
         if not self.fingerprint and self._is_other_commit(given):
             raise self._refusal(what, f"this is {given}", remedy)
 
-    def _is_other_commit(self, given: "ModelIdentity") -> bool:
+    def _is_other_commit(self, given: ModelIdentity) -> bool:
         """Results from before version 0.3 name a branch, if any, and have no fingerprint."""
         if not (given.name and given.revision and (branch := self.revision_for(given.name))):
             return False
@@ -80,7 +79,7 @@ class ModelIdentity:
             return pinned(given.name, options)["revision"] != given.revision
         return True
 
-    def require_family(self, given: "ModelIdentity", what: str, remedy: str) -> None:
+    def require_family(self, given: ModelIdentity, what: str, remedy: str) -> None:
         """The part of the check that needs no weights."""
         own = self.family or (self.name and self.name != given.name and _family_named(self.name))
         if own and given.family and own != given.family:
@@ -107,7 +106,7 @@ def require_own_model(
     own.require(model, (layer_of(transcoder) or 0) + 1, "The transcoder", remedy)
 
 
-def allow_other_model(model: AModel) -> AModel:
+def allow_other_model[AModel: nn.Module](model: AModel) -> AModel:
     """Let this model take transcoders and vectors that were made for another, and return it.
 
     That is a study of its own, such as trying a base model's transcoder on a fine-tuned model.

@@ -109,7 +109,7 @@ def _parts_equal_whole(model: ModelAdapter) -> bool:
         state = extended(model, None, tokens[0, :5].tolist())
         with Point(model.block_modules[-1], "input").attach(lambda hidden: hidden.repeat(2, 1, 1)):
             parts = model.hidden(partial(logits_after, model, state, tokens[:, 5:]))
-    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+    except AttributeError, IndexError, RuntimeError, TypeError, ValueError:
         return False
     tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps)
     return bool((parts - whole).float().norm() <= tolerance * parts.float().norm())

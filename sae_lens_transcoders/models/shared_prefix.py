@@ -38,7 +38,7 @@ class SharedPrefix:
         with prefix.borrowed(self._state) as state:
             yield prefix.extended(self._model, state, tokens[n_reused:])
 
-    def moved_to(self, tokens: list[int]) -> "SharedPrefix":
+    def moved_to(self, tokens: list[int]) -> SharedPrefix:
         """Another, for which only the tokens that differ are run. This one stays as it is."""
         moved, n_reused = SharedPrefix(self._model, tokens), self.n_reused(tokens)
         state = self._copy(n_reused) if n_reused else None

@@ -54,7 +54,7 @@ class SparseCode:
         """(features,): on how many tokens each feature is not zero."""
         return self.feature_sums((self.values != 0).long())
 
-    def with_gains(self, gains: Tensor) -> "SparseCode":
+    def with_gains(self, gains: Tensor) -> SparseCode:
         """Each token's row becomes n rows, with its features scaled by gains (features, n)."""
         (n_tokens, n_features), n = self.pattern.shape, gains.shape[1]
         rows = n * self.pattern.rows[:, None] + torch.arange(n, device=gains.device)
@@ -64,7 +64,7 @@ class SparseCode:
         return SparseCode(pattern, values.index_select(0, order))
 
     @cached_property
-    def compacted(self) -> tuple[Tensor, "SparseCode"]:
+    def compacted(self) -> tuple[Tensor, SparseCode]:
         """The features that occur, and the code of just those."""
         used, pattern = self.pattern.compacted()
         return used, SparseCode(pattern, self.values)
@@ -117,11 +117,11 @@ class DenseCode:
     def firing_counts(self) -> Tensor:
         return self.values.count_nonzero(0)
 
-    def with_gains(self, gains: Tensor) -> "DenseCode":
+    def with_gains(self, gains: Tensor) -> DenseCode:
         return DenseCode((self.values[:, None] * gains.T.to(self.values.dtype)).flatten(0, 1))
 
     @cached_property
-    def compacted(self) -> tuple[Tensor, "DenseCode"]:
+    def compacted(self) -> tuple[Tensor, DenseCode]:
         used = self.values.any(0).nonzero()[:, 0]
         return used, DenseCode(self.values[:, used])
 

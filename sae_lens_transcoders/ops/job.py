@@ -40,7 +40,7 @@ def leave_job_at_exit() -> None:
     With NCCL, call this only after a successful run, because it waits for pending collectives.
     """
     if n_ranks() > 1:
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def device_of_rank(device: Any, local_rank: int) -> Any:

@@ -6,13 +6,11 @@ communicate nothing, so the same code serves any number of ranks.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -89,14 +87,14 @@ class Ranks:
                 self._call(dist.recv, part, rank)
             rows.copy_(part)
 
-    def all_gather_object(self, value: T) -> list[T]:
+    def all_gather_object[T](self, value: T) -> list[T]:
         """Every rank's `value`, in rank order. It must be picklable."""
         values = [value] * self.size
         if self.size > 1:
             self._call(dist.all_gather_object, values, value)
         return values
 
-    def on_all(self, function: Callable[[], T]) -> T:
+    def on_all[T](self, function: Callable[[], T]) -> T:
         """Call `function` on every rank. If it raises on one, all raise, so that none hangs."""
         if self.size == 1:
             return function()
@@ -112,7 +110,7 @@ class Ranks:
             raise common from error
         return result
 
-    def from_first(self, function: Callable[[], T]) -> T:
+    def from_first[T](self, function: Callable[[], T]) -> T:
         """Call `function` on rank 0 and broadcast its result. If it raises, all ranks raise."""
         result: Any = self.on_all(function if self.is_first else lambda: None)
         return self.all_gather_object(result)[0]

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+lazy import sae_lens_transcoders.ops.kernels as triton_kernels
 
 _BLOCK_BYTES, _DEVICE_BLOCK_BYTES = 2**22, 2**28
 """A large result is made in blocks. On a CPU, they are small enough to stay in the cache."""
@@ -27,7 +28,7 @@ class Pattern:
     shape: tuple[int, int]
 
     @classmethod
-    def of(cls, columns: Tensor, n_columns: int) -> "Pattern":
+    def of(cls, columns: Tensor, n_columns: int) -> Pattern:
         """For `columns` (n_rows, k), where every row has k entries."""
         n_rows, k = columns.shape
         rows = torch.arange(n_rows * k, device=columns.device) // k
@@ -41,12 +42,12 @@ class Pattern:
         return torch.searchsorted(self.rows, bounds)
 
     @cached_property
-    def transposed(self) -> tuple["Pattern", Tensor]:
+    def transposed(self) -> tuple[Pattern, Tensor]:
         """The pattern of the transpose, and the permutation that puts values in its order."""
         columns, order = self.columns.int().sort(stable=True)
         return Pattern(columns.long(), self.rows[order], self.shape[::-1]), order
 
-    def compacted(self) -> tuple[Tensor, "Pattern"]:
+    def compacted(self) -> tuple[Tensor, Pattern]:
         """The columns that occur, and the pattern with just those."""
         used, columns = self.columns.unique(return_inverse=True)
         return used, Pattern(self.rows, columns, (self.shape[0], len(used)))
@@ -124,4 +125,4 @@ def _row_dot_products(rows: Tensor, columns: Tensor, left: Tensor, right: Tensor
 def kernels_for(device_type: str) -> Any:
     """Our Triton kernels, where they can run."""
     usable = device_type == "cuda" and find_spec("triton")
-    return import_module("sae_lens_transcoders.ops.kernels") if usable else None
+    return triton_kernels if usable else None

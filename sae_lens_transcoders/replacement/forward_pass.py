@@ -117,7 +117,7 @@ class PassTracker:
         self._n_watchers, self._handles = 0, list[RemovableHandle]()
 
     @staticmethod
-    def of(model: ModelAdapter) -> "PassTracker":
+    def of(model: ModelAdapter) -> PassTracker:
         return model.remembered("passes", PassTracker)
 
     @property

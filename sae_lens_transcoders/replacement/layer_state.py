@@ -56,7 +56,7 @@ class LayerState:
                 self._codes[index] = code
             yield part, code
 
-    def at(self, mask: Tensor) -> "LayerState":
+    def at(self, mask: Tensor) -> LayerState:
         """The code of just the tokens that `mask` (batch, position) chooses, before any edits."""
         if self._last_part and torch.equal(self._last_part[0], mask):
             return self._last_part[1]
@@ -69,7 +69,7 @@ class LayerState:
             state._codes[0] = ModuleCode(code.values[tokens], code.output[tokens])
         return state
 
-    def without_hooks(self) -> "LayerState":
+    def without_hooks(self) -> LayerState:
         """By the same dense computation, so that hooks that change nothing leave it bit for bit."""
         state = LayerState(self.transcoders, self.layer, self.x)
         if self.is_hooked:

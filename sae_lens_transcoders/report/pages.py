@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar
 
 import jinja2
 from plotly.offline import get_plotlyjs
@@ -104,7 +104,7 @@ class Card(cards.Card, Page):
 class Cards(list[cards.Card]):
     """A list of cards that shows itself, and can be saved, as one page."""
 
-    def __init__(self, found: list[cards.Card], index: "FeatureIndex") -> None:
+    def __init__(self, found: list[cards.Card], index: FeatureIndex) -> None:
         super().__init__(found)
         self._index = index
 
@@ -175,11 +175,9 @@ class FixPage(fixes.FixCheck, Page):
         return "\n".join(sentences.about_fix(self))
 
 
-Arguments = ParamSpec("Arguments")
-APage = TypeVar("APage", bound=Page)
-
-
-def _returning(page: type[APage], analyse: Callable[Arguments, Any]) -> Callable[Arguments, APage]:
+def _returning[**Arguments, APage: Page](
+    page: type[APage], analyse: Callable[Arguments, Any]
+) -> Callable[Arguments, APage]:
     @functools.wraps(analyse)
     def analyse_and_present(*args: Arguments.args, **kwargs: Arguments.kwargs) -> APage:
         return page(**vars(analyse(*args, **kwargs)))

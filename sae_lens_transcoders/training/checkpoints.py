@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from hashlib import sha256
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +33,7 @@ from sae_lens_transcoders.training.launch import DEVICE_SETTINGS
 from sae_lens_transcoders.training.plan import Plan, as_json
 from sae_lens_transcoders.training.resume_rules import Rule, names_with
 from sae_lens_transcoders.training.settings import RunSettings
+lazy from sae_lens_transcoders.training.shard_files import read_sharded, write_sharded
 
 FORMAT_VERSION = 5
 STATE, TENSORS = "training_state.json", "training_state.safetensors"
@@ -119,7 +119,7 @@ def write_state(folder: Path, state: dict[str, Any], ranks: Ranks) -> None:
 
     text = json.dumps({"format_version": FORMAT_VERSION, **state}, default=set_aside)
     for name, tensor in sharded.items():
-        ranks.on_all(partial(_shard_files().write_sharded, folder / SHARDS, name, tensor, ranks))
+        ranks.on_all(partial(write_sharded, folder / SHARDS, name, tensor, ranks))
     ranks.from_first(lambda: (folder / STATE).write_text(text))
     ranks.from_first(lambda: save_file(tensors, folder / TENSORS))
 
@@ -132,14 +132,10 @@ def read_state(folder: Path, ranks: Ranks) -> dict[str, Any]:
 
     def fetch(node: dict[str, Any]) -> Any:
         if name := node.get("__shards__"):
-            return _shard_files().read_sharded(folder / SHARDS, name, node["n_rows"], ranks)
+            return read_sharded(folder / SHARDS, name, node["n_rows"], ranks)
         return tensors[node["__tensor__"]] if "__tensor__" in node else node
 
     return _read_json(folder, fetch)
-
-
-def _shard_files() -> Any:
-    return import_module("sae_lens_transcoders.training.shard_files")
 
 
 class Checkpoint(NamedTuple):

@@ -31,7 +31,7 @@ class Constraints:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, module: TrainingTranscoder) -> "Constraints":
+    def of(cls, module: TrainingTranscoder) -> Constraints:
         """Those that suit a newly calibrated layer. A decoder that starts at zero must grow."""
         if not module.sparsity.keeps_largest:
             return cls()

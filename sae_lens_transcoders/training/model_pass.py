@@ -25,12 +25,12 @@ class Tokens(NamedTuple):
     """(tokens, layers): the residual stream's norm, divided by its context's median"""
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Tokens"], device: str) -> "Tokens":
+    def concatenated(cls, parts: Sequence[Tokens], device: str) -> Tokens:
         return cls(
             *(torch.cat([t.to(device) for t in field]) for field in zip(*parts, strict=True))
         )
 
-    def at(self, index: slice | Tensor) -> "Tokens":
+    def at(self, index: slice | Tensor) -> Tokens:
         return Tokens(self.x[index], self.residual_ratio[index])
 
 

@@ -1,17 +1,14 @@
 """Cache the activations from calibration, because training starts on the same text."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, TypeVar
 
 from torch import Tensor
 
 MAX_BYTES = 2**28
 """Only short runs gain much from the cache, and their calibration fits in this."""
 
-Parts = TypeVar("Parts", bound=Sequence[Sequence[Tensor]])
 
-
-class Replay(Generic[Parts]):
+class Replay[Parts: Sequence[Sequence[Tensor]]]:
     def __init__(self) -> None:
         self.is_recording, self._n_bytes = False, 0
         self._kept: dict[Hashable, Parts] = {}

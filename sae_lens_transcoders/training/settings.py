@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from sae_lens import LanguageModelSAERunnerConfig, LoggingConfig
 from sae_lens.util import str_to_dtype
@@ -10,7 +10,7 @@ from sae_lens.util import str_to_dtype
 from sae_lens_transcoders.training.config import TrainingTranscoderConfig, require
 from sae_lens_transcoders.training.resume_rules import Free, Indirect, MustMatch, Recipe
 
-RunnerConfig: TypeAlias = LanguageModelSAERunnerConfig[TrainingTranscoderConfig]
+type RunnerConfig = LanguageModelSAERunnerConfig[TrainingTranscoderConfig]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial, reduce
 from itertools import repeat
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from sae_lens import Transcoder
@@ -15,7 +15,7 @@ from sae_lens_transcoders.transcoders.formula import Formula
 from sae_lens_transcoders.transcoders.metadata import CROSS_LAYER, cross_layers, layer_of
 from sae_lens_transcoders.transcoders.sae_lens_formula import ModuleCode, formula_of
 
-Transcoders: TypeAlias = Transcoder | Iterable[Transcoder] | Mapping[Any, Transcoder]
+type Transcoders = Transcoder | Iterable[Transcoder] | Mapping[Any, Transcoder]
 """What functions take: one transcoder, a `TranscoderSet`, or a list or dict of transcoders."""
 FeatureNumbers = int | Iterable[int] | Mapping[int, int | Iterable[int]]
 """By layer, as in `{26: [17, 40]}`. With a single transcoder, the layer may be left out."""
@@ -35,7 +35,7 @@ class TranscoderSet(Sequence[Transcoder]):
         self.layers = list(self._loaders)
 
     @staticmethod
-    def of(transcoders: Transcoders) -> "TranscoderSet":
+    def of(transcoders: Transcoders) -> TranscoderSet:
         if isinstance(transcoders, TranscoderSet):
             return transcoders
         is_many = isinstance(transcoders, Iterable) and not isinstance(
@@ -60,7 +60,7 @@ class TranscoderSet(Sequence[Transcoder]):
         return TranscoderSet._of_loaded(found)
 
     @classmethod
-    def _of_loaded(cls, transcoders: Mapping[int, Transcoder]) -> "TranscoderSet":
+    def _of_loaded(cls, transcoders: Mapping[int, Transcoder]) -> TranscoderSet:
         return cls({layer: partial(transcoders.get, layer) for layer in transcoders})
 
     def __reduce__(self) -> tuple[Any, ...]:

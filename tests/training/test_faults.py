@@ -15,8 +15,8 @@ import torch
 from sae_lens import SAE, LanguageModelSAETrainingRunner
 
 import sae_lens_transcoders as slt
-from sae_lens_transcoders.ops import screening
 from sae_lens_transcoders.cli.main import main
+from sae_lens_transcoders.ops import screening
 from sae_lens_transcoders.training import results
 from sae_lens_transcoders.training.trainer import Trainer
 

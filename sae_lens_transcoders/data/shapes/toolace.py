@@ -39,7 +39,7 @@ def structured(conversation: Conversation) -> Conversation:
     before, listing = _BEFORE_TOOLS.split(system["content"], maxsplit=1)
     try:
         listed, end = next(json_values(listing))
-    except (RecursionError, StopIteration, ValueError):
+    except RecursionError, StopIteration, ValueError:
         raise ValueError("the list of functions in its system prompt is not valid JSON") from None
     tools = merged_tools(conversation.tools, list(map(with_json_schema, read_tools(listed))))
     names = sorted((t["function"]["name"] for t in tools if "function" in t), key=len, reverse=True)

@@ -144,4 +144,4 @@ def _most_common(tokens: Tensor, words: Tensor, weights: Tensor) -> list[_Common
     scores, best = ((counts - 0.9) * weights[found]).max(1, keepdim=True)
     places = order.gather(1, best)
     columns = tokens.gather(1, places), counts.gather(1, best) * (scores > 0), places
-    return list(map(_Common, *(column[:, 0].tolist() for column in columns)))
+    return [_Common(*row) for row in zip(*(one[:, 0].tolist() for one in columns), strict=True)]

@@ -139,7 +139,7 @@ class Manifest:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
-    def from_json(cls, text: bytes) -> "Manifest":
+    def from_json(cls, text: bytes) -> Manifest:
         saved = json.loads(text)
         require_known_version(saved.pop("format_version"), FORMAT_VERSION, "it")
         saved["layers"] = [IndexedLayer(**one) for one in saved["layers"]]

@@ -36,7 +36,7 @@ class Places(NamedTuple):
     """In the whole context, its shared prefix included."""
 
     @classmethod
-    def of(cls, batch: TokenBatch, first_passage: int) -> "Places":
+    def of(cls, batch: TokenBatch, first_passage: int) -> Places:
         (n_rows, length), n_before = batch.tokens.shape, REPEAT_LENGTH - 1
         before = torch.tensor(([-1] * n_before + list(batch.prefix[-n_before:]))[-n_before:])
         runs = torch.cat([before.expand(n_rows, -1), batch.tokens], 1).unfold(1, REPEAT_LENGTH, 1)

@@ -27,12 +27,12 @@ class Projection(NamedTuple):
     bias: Tensor | None
 
     @classmethod
-    def of(cls, module: nn.Linear | Conv1D) -> "Projection":
+    def of(cls, module: nn.Linear | Conv1D) -> Projection:
         if module.weight.is_meta or not module.weight.is_floating_point():
             raise ValueError("A graph needs weights that are neither offloaded nor quantised.")
         return cls(module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias)
 
-    def outputs(self, index: Tensor | slice) -> "Projection":
+    def outputs(self, index: Tensor | slice) -> Projection:
         return Projection(self.weight[index], None if self.bias is None else self.bias[index])
 
     def backward(self, gradient: Tensor, bias: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class FrozenNorm:
     centres: bool
 
     @classmethod
-    def of(cls, norm: nn.Module, x: Tensor, output: Tensor) -> "FrozenNorm":
+    def of(cls, norm: nn.Module, x: Tensor, output: Tensor) -> FrozenNorm:
         """Norms store their gains in many ways, so we read them off three test inputs."""
         signs = 1 - 2 * (torch.arange(x.shape[-1], device=x.device) % 2)
         inputs = 100 * torch.stack([0 * signs, signs, signs.abs()])[None]
@@ -69,11 +69,11 @@ class FrozenNorm:
         return replace(unit, scale=scale.nan_to_num(0)[:, None])
 
     @classmethod
-    def identity(cls, x: Tensor) -> "FrozenNorm":
+    def identity(cls, x: Tensor) -> FrozenNorm:
         ones = x.new_ones(x.shape[1], dtype=torch.float32)
         return cls(ones[:1].expand(len(x), 1), ones, 0 * ones, centres=False)
 
-    def without_gain(self) -> "FrozenNorm":
+    def without_gain(self) -> FrozenNorm:
         return replace(self, gain=torch.ones_like(self.gain), shift=torch.zeros_like(self.shift))
 
     def forward(self, x: Tensor, positions: Tensor | slice | int) -> Tensor:
@@ -112,7 +112,7 @@ class LinearisedMlp:
     @classmethod
     def of(
         cls, ups: list[tuple[Projection, Tensor]], down: Projection, hidden: Tensor
-    ) -> "LinearisedMlp":
+    ) -> LinearisedMlp:
         """`ups` come with their outputs. `hidden` (position, neurons) is the input of `down`."""
         n_factors = sum(z.shape[1] for _, z in ups) // hidden.shape[1]
         share = hidden.float()[:, None] / n_factors
