@@ -12,7 +12,7 @@ from sae_lens_transcoders.plugin import parse_training_flags
 from sae_lens_transcoders.training.config import CONFIGS
 
 from support import tiny
-from support.truth import python, random_weights, save_release
+from support.truth import assert_same_weights, python, random_weights, save_release
 
 
 @pytest.fixture
@@ -65,6 +65,22 @@ def test_inspect(run):
     assert "[red]x/transcoder_layer2.pt" in run("inspect", "[red]x")
     slt.load_transcoder("[red]x", layer=2).save_model("saved")
     assert "signed_topk_transcoder" in run("inspect", "saved")
+
+
+@pytest.mark.parametrize("kind", ["sae_lens", "release", "sparsify", "circuit_tracer"])
+def test_commands_that_import_lazily_do_the_same(kind, run, model_folder):
+    source = save_release("a.pt", random_weights(), 0, k=8)
+    convert = ["convert", str(source), "--model", model_folder(), "--to", kind]
+    run(*convert, "eager")
+    program = f"""
+import sys; from sae_lens_transcoders.cli.main import main
+assert main([*{convert}, "lazy"]) == main(["inspect", "lazy", "--json"]) == 0
+assert "wandb" not in sys.modules
+"""
+    done = python("-c", program)
+    assert done.stdout.replace("lazy", "eager") == run("inspect", "eager", "--json")
+    assert done.stderr.splitlines()[-1].startswith("Saved to")
+    assert_same_weights(*map(slt.load_transcoder, ("lazy", "eager")))
 
 
 def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files, llama):
