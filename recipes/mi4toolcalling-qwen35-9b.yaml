@@ -20,7 +20,6 @@ train_batch_size_tokens: 8192
 context_size: 512
 n_sequences_in_buffer: 256
 store_batch_size_prompts: 8
-lr_decay_steps: 5000
 device: cuda
 autocast: true
 checkpoint_every_minutes: 60

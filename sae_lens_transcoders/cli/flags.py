@@ -1,10 +1,7 @@
 """Every command's flags. Nothing heavy is imported here, so that --help is fast."""
 
 import argparse
-import re
 from typing import NoReturn
-
-from sae_lens_transcoders.suggestions import did_you_mean
 
 _TRANSCODER = "a file or folder in any format, RELEASE/ID, or ORG/REPO[/PATH] on the hub"
 _DATA = "a file, folder, glob or hub data set, which may end in #subset=NAME,split=NAME"
@@ -14,9 +11,7 @@ _TRANSCODERS = f"each is {_TRANSCODER}; a folder of several or a whole RELEASE a
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Report a usage error on one line, like all our other errors."""
-        slip = re.search(r"invalid choice: '(.*)' \(choose from (.*)\)", message)
-        hint = did_you_mean(slip[1], re.findall(r"\w+", slip[2])) if slip else ""
-        self.exit(2, f"error: {message}.{hint} See `{self.prog} --help`.\n")
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -192,8 +192,9 @@ class TranscoderTrainingRunner:
                 self._adapter, n_layers, "The checkpoint", ALLOWING_FLAG
             )
             return
-        for start in filter(None, self.plan.starts.values()):
-            require_own_model(self._adapter, start, ALLOWING_FLAG)
+        for start in self.plan.starts.values():
+            if start is not None:
+                require_own_model(self._adapter, start, ALLOWING_FLAG)
 
     def _load_model(self) -> nn.Module:
         """Load the plain Hugging Face model: the same activations as any wrapper, but faster."""

@@ -181,4 +181,4 @@ def test_a_mistyped_command_gets_one_line_and_the_nearest(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["inspct"])
     (line,) = capsys.readouterr().err.splitlines()
-    assert "Did you mean inspect?" in line
+    assert "maybe you meant 'inspect'?" in line

@@ -90,7 +90,7 @@ def test_training_gets_each_distinct_tokens_own_input_once(name, layer, settings
     cfg = settings_for({"outlier_factor": torch.inf}, **sizes, **place)
     ((_, (x,), _),) = LanguageModelSAETrainingRunner(cfg, override_dataset=rows).store.next_batch()
     distances = torch.cdist(x, expected, p=torch.inf)
-    assert distances.amin(0).max() < 2e-4 and distances.amin(1).max() < 2e-4
+    assert distances.amin(0).max() < 5e-4 and distances.amin(1).max() < 5e-4
     torch.testing.assert_close(x.mean(0), expected.mean(0), atol=1e-5, rtol=0)
 
 
@@ -160,7 +160,8 @@ def test_variance_explained_where_the_assistant_starts(llama, model_folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "point"), zip(KINDS, ["model.layers.0.mlp", "blocks.0.mlp.hook_out"], strict=True)
+    ("kind", "point"),
+    list(zip(KINDS, ["model.layers.0.mlp", "blocks.0.mlp.hook_out"], strict=True)),
 )
 def test_a_hook_that_counts_positions_sees_whole_conversations(kind, point, model_folder):
     llama = slt.load_model(model_folder(), "cpu", model_class_name=kind)

@@ -61,6 +61,7 @@ def test_the_step_has_the_gradients_of_the_dense_formula(
     trainers, ((_, xs, ys),) = list(runner.trainers.values()), runner.store.next_batch()
     twins, layers, penalties = [], [], []
     for module, x in zip((trainer.module for trainer in trainers), xs, strict=True):
+        module.b_enc.data += 1e-5  # calibration leaves one pre-activation right at ReLU's kink
         for weight in module.later.parameters() if module.later else ():
             weight.data.normal_(std=0.3 * module.W_dec.std().item() if weight.shape[1] > 3 else 1)
         twins.append(
