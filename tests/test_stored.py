@@ -80,7 +80,19 @@ def test_a_checkpoint_with_a_fingerprint_and_seen_prefixes_resumes():
     cfg.sae.domain_fraction, cfg.training_tokens = 0.5, 1024
     resumed = sae_lens.LanguageModelSAETrainingRunner(cfg).run()
     assert resumed(torch.ones(32)).sum().item() == pytest.approx(-1.37272, abs=1e-4)
+    assert resumed.cfg.metadata.training_architecture_details["no_bos_fraction"] == 0
     assert resumed.cfg.metadata.model_fingerprint == stored.cfg.metadata.model_fingerprint
+
+
+def test_a_run_from_before_no_bos_fraction_resumes_twice_with_the_same_settings():
+    def resumed(checkpoint, **changes):
+        cfg = the_stored_run(resume_from_checkpoint=checkpoint, output_path=None, **changes)
+        cfg.sae.domain_fraction, cfg.training_tokens = 0.5, 1024
+        return sae_lens.LanguageModelSAETrainingRunner(cfg).run()
+
+    resumed(STORED / "3/checkpoint", n_checkpoints=7)
+    again = resumed(min(Path("checkpoints").glob("*/*")))
+    assert again(torch.ones(32)).sum().item() == pytest.approx(-1.37272, abs=1e-4)
 
 
 def test_a_vector_and_a_note_keep_their_models_fingerprint():

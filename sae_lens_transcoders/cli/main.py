@@ -1,6 +1,7 @@
 """The `sae-lens-transcoders` command. Subcommands are imported lazily, so that --help is fast."""
 
 import argparse
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         import_quickly(f"{args.command}_command").run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError, FloatingPointError, ImportError, argparse.ArgumentError) as error:
         message = " ".join([str(error), *getattr(error, "__notes__", ())])
         print(f"error: {' '.join(message.split())}", file=sys.stderr)

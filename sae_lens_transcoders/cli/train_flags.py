@@ -17,13 +17,25 @@ from sae_lens_transcoders.suggestions import did_you_mean
 
 DEFAULT_ARCHITECTURE = "topk_transcoder"
 _OWN_FLAGS = {
-    "config": "A YAML file, or a recipe's name, that gives any flags. Those given here outrank it.",
+    "config": "A YAML file, or a recipe's name, with settings. Flags given here outrank it.",
     "dry_run": "Print each device's memory need, from the model's config alone.",
     "ranks": "With --dry_run, plan for this many.",
     "json": "With --dry_run, print JSON.",
     "architecture": f"One of those below. (default: {DEFAULT_ARCHITECTURE})",
     "help": "Show this.",
 }
+_OUR_MEANINGS = {
+    "model_name": "A model on the hub, or a local folder.",
+    "hook_name": "The MLP, as in blocks.8.mlp.",
+    "dataset_path": "A file, folder, glob or hub data set.",
+    "dtype": "Of the saved weights.",
+    "lr": "Multiplies steps that warm up, have a limit, and shrink. It rarely needs changing.",
+    "lr_scheduler_name": "constant, cosineannealing or cosineannealingwarmrestarts. With "
+    "constant and no lr_decay_steps, steps fall linearly to zero over the whole run.",
+    "feature_sampling_window": "The steps over which firing rates are counted.",
+}
+"""Where SAELens's description would mislead about a transcoder."""
+_REFUSED_LOGS = "log_activations_store_to_wandb", "log_optimizer_state_to_wandb"
 _SHARED = "TrainingTranscoderConfig"
 _NO_DEFAULT = "model_name", "hook_name", "d_in", "d_sae"
 """Their defaults stand for "not given"."""
@@ -47,7 +59,10 @@ def flag_names(architecture: str) -> set[str]:
 
 def require_known(flags: Sequence[str]) -> None:
     """Checks the names alone, in all of their spellings: --sae.k, --noautocast, or a start."""
-    *_, chosen = DEFAULT_ARCHITECTURE, *re.findall(r"--architecture[ =](\S*)", " ".join(flags))
+    chosen = DEFAULT_ARCHITECTURE
+    for word, following in zip(flags, [*flags[1:], ""], strict=True):
+        if (name := word.partition("="))[0] in ("--architecture", "--sae"):
+            chosen = name[2] if name[1] else following
     if chosen not in architectures():
         hint = did_you_mean(chosen, architectures(), cutoff=0)
         raise ValueError(f"The architecture {chosen} is not a transcoder.{hint}")
@@ -58,7 +73,9 @@ def require_known(flags: Sequence[str]) -> None:
             continue
         if others := [name for name, own in architectures().items() if start in own]:
             raise ValueError(f"{flag} goes with --architecture {' or '.join(others)}.")
-        hint = did_you_mean(flag, (f"--{name}" for name in names))
+        hint = did_you_mean(flag, (f"--{name}" for name in names), cutoff=0.7)
+        if start.startswith("no_") and start[3:] in names:
+            hint = f" Did you mean --{start[3:]} False?"
         raise ValueError(f"There is no flag {flag}.{hint}")
 
 
@@ -72,9 +89,9 @@ def help_text() -> str:
         "The run, as in SAELens": {
             name: run[name] for name in run if name not in ("sae", "logger")
         },
-        "Weights & Biases": _logs(),
+        "Weights & Biases": {n: text for n, text in _logs().items() if n not in _REFUSED_LOGS},
     }
-    rest = ", ".join(f"--{name}" for name in _run() if name not in run)
+    rest = ", ".join(f"--{name}" for name in (*_run(), *_REFUSED_LOGS) if name not in run)
     parts = ["\n".join([title, *_lines(flags)]) for title, flags in sections.items()]
     return "\n\n".join(
         [*parts, _filled(f"SAELens's other flags do nothing, or are refused: {rest}")]
@@ -107,7 +124,7 @@ def _classes(package: str, file: str) -> dict[str, ast.ClassDef]:
 
 
 def _flags(config: ast.ClassDef) -> dict[str, str]:
-    descriptions, flags = _descriptions(config), {}
+    descriptions, flags = _descriptions(config) | _OUR_MEANINGS, {}
     for field in config.body:
         if isinstance(field, ast.AnnAssign):
             name, default = ast.unparse(field.target), getattr(field.value, "value", None)
@@ -120,7 +137,7 @@ def _descriptions(config: ast.ClassDef) -> dict[str, str]:
     """From the `Args:` of its docstring."""
     arguments = (ast.get_docstring(config) or "").partition("Args:")[2]
     entries = re.findall(r"^ {4}(\w+)(?: \(.*?\))?: (.*(?:\n {5,}.*)*)", arguments, re.MULTILINE)
-    return {name: " ".join(text.split()) for name, text in entries}
+    return {name: " ".join(text.split()).partition(" (default is")[0] for name, text in entries}
 
 
 def _lines(flags: dict[str, str]) -> Iterator[str]:

@@ -40,14 +40,17 @@ STATE, TENSORS = "training_state.json", "training_state.safetensors"
 SHARDS = "shards"
 
 
-def identity(plan: Plan) -> dict[str, Any]:
+def identity(plan: Plan, resumed: Checkpoint | None = None) -> dict[str, Any]:
     """The settings that a resumed run must share with its checkpoint."""
+    settings = _settings_with("must match", plan)
+    if resumed is not None and resumed.always_had_bos:
+        del settings["no_bos_fraction"]
     return {
         "architecture": plan.cfg.sae.architecture(),
         "layers": plan.layers,
         "shares": plan.shares,
         "fine_tuned_weights": [_checksum(start) for start in plan.starts.values()],
-    } | _settings_with("must match", plan)
+    } | settings
 
 
 def recipe(plan: Plan) -> dict[str, Any]:
@@ -146,6 +149,8 @@ class Checkpoint(NamedTuple):
     """The commit at which to load the model, if the settings still name the same model."""
     wandb_id: str | None
     """None if the new run is a fork, with another learning rate or penalty."""
+    always_had_bos: bool
+    """A run that began before `no_bos_fraction` existed goes on as it was, whatever that says."""
 
 
 def find_checkpoint(plan: Plan) -> Checkpoint | None:
@@ -170,7 +175,7 @@ def find_checkpoint(plan: Plan) -> Checkpoint | None:
             fitting.append(found)
     if fitting:  # the model may have moved, which its fingerprint will tell
         return fitting[0]
-    advice = " To change length or learning rate, name a checkpoint itself."
+    advice = " To change length, learning rate or the data's path, name a checkpoint itself."
     raise ValueError(complaints[0] + ("" if (path / STATE).exists() else advice))
 
 
@@ -184,6 +189,7 @@ def _checkpoint(folder: Path, state: dict[str, Any], plan: Plan) -> Checkpoint:
         model,
         model.revision_for(str(plan.model.name)) if is_same_revision else None,
         None if is_fork else state.get("wandb_id"),
+        "no_bos_fraction" not in state["identity"],
     )
 
 

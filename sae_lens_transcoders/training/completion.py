@@ -45,7 +45,8 @@ def check_settings(cfg: RunSettings) -> None:
     for name in _POSITIVE:
         require(0 < getattr(cfg, name) < math.inf, f"{name} must be positive")
     require(cfg.train_batch_size_tokens >= 2, "train_batch_size_tokens must be at least 2")
-    require(cfg.n_checkpoints >= 0, "n_checkpoints must not be negative")
+    for name in ("n_checkpoints", "lr_warm_up_steps", "lr_decay_steps"):
+        require(getattr(cfg, name) >= 0, f"{name} must not be negative")
     require(0 <= cfg.activations_mixing_fraction <= 1, "activations_mixing_fraction must be 0 to 1")
     require(0 <= cfg.adam_beta1 < 1 and 0 <= cfg.adam_beta2 < 1, "Adam's betas must be 0 to 1")
     require(

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -107,14 +106,10 @@ class CorpusFeed(Feed):
         return contexts
 
     def state_dict(self) -> dict[str, Any]:
-        stream, fraction = self._stream.state_dict(), self._layout.no_bos_fraction
-        return super().state_dict() | {"stream": stream, "no_bos_fraction": fraction}
+        return super().state_dict() | {"stream": self._stream.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        # Up to checkpoint version 4, every context had its BOS, and so the run goes on.
-        self._layout = replace(self._layout, no_bos_fraction=state.get("no_bos_fraction", 0))
-        self._stream = ContextStream(self._source, self._layout, self._held_out)
         self._stream.load_state_dict(state["stream"])
 
 

@@ -1,10 +1,12 @@
 """A whole run. For our configs, SAELens's `LanguageModelSAETrainingRunner` returns this runner."""
 
+import copy
 import logging
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,16 +65,21 @@ class TranscoderTrainingRunner:
         settings, ranks = join_job(RunSettings.from_sae_lens(cfg))
         self.cfg, self.settings, self.ranks = cfg, settings, ranks
         given = None if override_model is None else adapt(override_model)
-        make_plan = partial(Plan, settings, override_dataset, given, override_sae, ranks)
-        plan = make_plan()
+        others = override_dataset, given, override_sae, ranks
+        plan = Plan(settings, *others)
         checkpoints.require_one_run(plan)
         ranks.from_first(lambda: results.check_destinations(plan))
         self._resume_from = ranks.from_first(lambda: checkpoints.find_checkpoint(plan))
         if self._resume_from is not None:
             plan.require_family(self._resume_from.model, "The checkpoint")
             commit = self._resume_from.commit
-            if commit not in (None, plan.model.revision):  # its branch has moved on since
-                plan = make_plan(commit)
+            has_moved = commit not in (None, plan.model.revision)  # its branch, since then
+            if self._resume_from.always_had_bos:
+                self.cfg = copy.copy(cfg)
+                self.cfg.sae = replace(cfg.sae, no_bos_fraction=0)
+                self.settings = replace(settings, sae=replace(settings.sae, no_bos_fraction=0))
+            if has_moved or self.settings is not settings:
+                plan = Plan(self.settings, *others, commit if has_moved else None)
         self.plan = plan
         for line in ranks.on_all(lambda: check_sources(plan)):
             if ranks.is_first:
@@ -158,8 +165,7 @@ class TranscoderTrainingRunner:
                 bar.update()
         store.model_pass.replay.is_recording = False
         for layer, trainer in self.trainers.items():
-            if self.plan.starts[layer] is None:
-                trainer.constrain()
+            trainer.constrain(is_fine_tuning=self.plan.starts[layer] is not None)
         for layers in self.plan.groups:
             modules = [self.trainers[layer].module for layer in layers]
             link_layers(modules, [self.plan.starts[layer] for layer in layers])
@@ -177,7 +183,7 @@ class TranscoderTrainingRunner:
             for layer in self.plan.layers:
                 self.ranks.from_first(partial(self._write_layer, stage, layer, self.export(layer)))
             state = {
-                "identity": checkpoints.identity(self.plan),
+                "identity": checkpoints.identity(self.plan, self._resume_from),
                 "recipe": checkpoints.recipe(self.plan),
                 "wandb_id": self._wandb_id,
                 "store": self._store_before_step or self.store.state_dict(),

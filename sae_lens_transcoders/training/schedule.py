@@ -51,9 +51,9 @@ class StepShape:
 
     def at(self, step: int, cfg: RunSettings) -> float:
         warmed_up = min(1.0, (step + 1) / self.warm_up_steps)
-        has_own_decay = cfg.lr_scheduler_name != "constant" or cfg.lr_decay_steps > 0
+        has_own_decay = cfg.lr_scheduler_name.lower() != "constant" or cfg.lr_decay_steps > 0
         left = 1 - step / cfg.n_steps if self.anneals and not has_own_decay else 1.0
-        excess = cfg.lr / self.limit if self.limit else 0.0
+        excess = max(cfg.lr, cfg.lr_end or 0) / self.limit if self.limit else 0.0
         return warmed_up * left / math.sqrt(1 + step / SETTLING_STEPS + excess**2)
 
 

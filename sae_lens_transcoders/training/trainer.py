@@ -10,6 +10,7 @@ from torch import Tensor
 from sae_lens_transcoders.ops.adam import Adam
 from sae_lens_transcoders.ops.ranks import ShardedTensor
 from sae_lens_transcoders.ops.statistics import Reconstruction
+from sae_lens_transcoders.training.calibration import FINE_TUNING_GAIN
 from sae_lens_transcoders.training.constraints import Constraints
 from sae_lens_transcoders.training.gradients import gradients_of
 from sae_lens_transcoders.training.module import SHARDED, Encoded, TrainingTranscoder
@@ -44,10 +45,11 @@ class Trainer:
         self._summed_loss = torch.zeros((), device=counter.device)
         self._last: dict[str, Tensor] = {}
 
-    def constrain(self) -> None:
-        """After calibration, unless fine-tuning, whose small steps need no limit or constraint."""
-        self.step_shape = StepShape(limit=rate_limit(self.cfg.train_batch_size_tokens))
-        self.constraints = Constraints.of(self.module)
+    def constrain(self, is_fine_tuning: bool = False) -> None:
+        """After calibration. Fine-tuning's features stay what they are, and so are not held."""
+        limit = rate_limit(self.cfg.train_batch_size_tokens)
+        self.step_shape = StepShape(limit=limit / FINE_TUNING_GAIN if is_fine_tuning else limit)
+        self.constraints = Constraints() if is_fine_tuning else Constraints.of(self.module)
 
     def learn(self, encoded: Encoded, errors: Tensor, y: Tensor) -> None:
         """One update, from the errors (tokens, layers, d) of its own layer and of later ones."""

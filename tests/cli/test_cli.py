@@ -37,7 +37,7 @@ def test_trains_help_and_mistyped_flags_do_not_import_torch(flags):
         f"import sys; from sae_lens_transcoders.cli.main import main; main(['train', *{flags}])"
     )
     done = python("-c", f"{program}; assert 'torch' not in sys.modules")
-    assert "(default: 0.0003)" in done.stdout or "Did you mean" in done.stderr
+    assert "0.0003)" in done.stdout or "Did you mean" in done.stderr
 
 
 @pytest.mark.parametrize("config", CONFIGS)
@@ -48,7 +48,8 @@ def test_the_flags_read_from_source_are_those_of_sae_lens_parser(config, capsys)
     usage = capsys.readouterr().out.partition("\n\n")[0]
     theirs = {f"--{name}" for name in re.findall(r"\[--?([\w.]+)", usage)} - {"--h"}
     assert len(theirs) > 90
-    train_flags.require_known([*chosen, *theirs, "--noautocast", "--training_tok=5"])
+    train_flags.require_known([*chosen, *theirs - {"--sae"}, "--noautocast", "--training_tok=5"])
+    train_flags.require_known(["--sae=transcoder", "--penalty=l1", "--run_name", "a --sae b"])
     ours = {f"--{name}" for name in train_flags.flag_names(config.architecture())}
     own = {"--config", "--dry_run", "--ranks", "--json", "--help", "--architecture"}
     assert ours - theirs - own == {"--logger", "--decoder_init_norm"}
@@ -164,6 +165,7 @@ def test_demo(run, model_folder):
         (["train", "--architecture", "topk_transcodr"], "mean topk_transcoder?"),
         (["train", "--d_sea", "4"], "mean --d_sae?"),
         (["train", "--target_l0=4"], "with --architecture transcoder or jumprelu_transcoder."),
+        (["train", "--no_autocast"], "mean --autocast False?"),
         (["inspect", "qwen35-9b"], "mean mi4toolcalling-qwen35-9b?"),
         (["convert", "a.pt", "b.pt", "--to", "sparsify"], "would be a folder"),
         (["train", "--k", "many"], "invalid int value"),

@@ -51,12 +51,21 @@ def test_fine_tuning_leaves_the_lengths_of_the_writes_free(settings_for):
 
 @pytest.mark.parametrize(
     ("scheduler", "decay_steps", "anneals"),
-    [("constant", 0, True), ("constant", 100, False), ("cosineannealing", 0, False)],
+    [("Constant", 0, True), ("constant", 100, False), ("cosineannealing", 0, False)],
 )
 def test_steps_fall_to_zero_unless_the_run_has_its_own_decay(scheduler, decay_steps, anneals):
     cfg = SimpleNamespace(n_steps=128, lr_scheduler_name=scheduler, lr_decay_steps=decay_steps)
     assert StepShape().at(96, cfg) == pytest.approx(0.5 * (0.25 if anneals else 1))
     assert StepShape().at(0, cfg) < 0.1
+
+
+def test_the_limit_on_steps_holds_in_fine_tuning_and_for_lr_end(settings_for):
+    start = train(settings_for(output_path="start"))
+    train(settings_for({"d_sae": 0}, lr=1.0, output_path="tuned"), override_sae=start)
+    train(settings_for(lr=1e-6, lr_end=1e-2, lr_scheduler_name="cosineannealing"))
+    first, *others = (metrics(name)["last_step"] for name in ("start", "tuned", "output"))
+    for other in others:
+        assert other["explained_variance"] > first["explained_variance"] - 0.15
 
 
 def test_a_rate_that_is_far_too_high_does_not_wreck_a_run(settings_for):
