@@ -9,6 +9,8 @@ from sae_lens.training.optim import get_lr_scheduler
 from sae_lens_transcoders.training.settings import RunSettings
 
 SETTLING_STEPS = 32
+RATE_LIMIT = 1e-4
+FULL_STEP_BATCH = 1024
 
 
 class LearningRate:
@@ -46,17 +48,19 @@ class StepShape:
 
     warm_up_steps: int = 12
     anneals: bool = True
+    gain: float = 1.0
     limit: float | None = None
     """On `lr` once it has shrunk. A higher `lr` thus keeps steps near the limit for longer."""
+
+    @classmethod
+    def for_batch(cls, batch_size: int, limit: float = RATE_LIMIT) -> StepShape:
+        """A small batch has more noise, and so takes smaller steps."""
+        share = min(1.0, batch_size / FULL_STEP_BATCH)
+        return cls(gain=math.cbrt(share), limit=limit * math.sqrt(share))
 
     def at(self, step: int, cfg: RunSettings) -> float:
         warmed_up = min(1.0, (step + 1) / self.warm_up_steps)
         has_own_decay = cfg.lr_scheduler_name.lower() != "constant" or cfg.lr_decay_steps > 0
         left = 1 - step / cfg.n_steps if self.anneals and not has_own_decay else 1.0
-        excess = max(cfg.lr, cfg.lr_end or 0) / self.limit if self.limit else 0.0
-        return warmed_up * left / math.sqrt(1 + step / SETTLING_STEPS + excess**2)
-
-
-def rate_limit(batch_size: int) -> float:
-    """A larger batch has less noise, and so bears larger steps."""
-    return 1e-4 * math.sqrt(min(1.0, batch_size / 1024))
+        excess = self.gain * max(cfg.lr, cfg.lr_end or 0) / self.limit if self.limit else 0.0
+        return self.gain * warmed_up * left / math.sqrt(1 + step / SETTLING_STEPS + excess**2)

@@ -15,7 +15,7 @@ from sae_lens_transcoders.training.constraints import Constraints
 from sae_lens_transcoders.training.gradients import gradients_of
 from sae_lens_transcoders.training.module import SHARDED, Encoded, TrainingTranscoder
 from sae_lens_transcoders.training.revival import revive
-from sae_lens_transcoders.training.schedule import LearningRate, StepShape, rate_limit
+from sae_lens_transcoders.training.schedule import RATE_LIMIT, LearningRate, StepShape
 from sae_lens_transcoders.training.settings import RunSettings
 from sae_lens_transcoders.training.sparsity import PenalisedSparsity
 
@@ -47,8 +47,8 @@ class Trainer:
 
     def constrain(self, is_fine_tuning: bool = False) -> None:
         """After calibration. Fine-tuning's features stay what they are, and so are not held."""
-        limit = rate_limit(self.cfg.train_batch_size_tokens)
-        self.step_shape = StepShape(limit=limit / FINE_TUNING_GAIN if is_fine_tuning else limit)
+        limit = RATE_LIMIT / FINE_TUNING_GAIN if is_fine_tuning else RATE_LIMIT
+        self.step_shape = StepShape.for_batch(self.cfg.train_batch_size_tokens, limit)
         self.constraints = Constraints() if is_fine_tuning else Constraints.of(self.module)
 
     def learn(self, encoded: Encoded, errors: Tensor, y: Tensor) -> None:
