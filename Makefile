@@ -18,9 +18,10 @@ tutorials: .venv/installed
 gpu:
 	$(PYTHON) -m pytest -m gpu
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
-	SAE_LENS_TRANSCODERS_FUSED_ADAM=1 $(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
+	$(FUSED) $(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096
 	$(STEP) --d_model 4096 --d_sae 163840 --k 250 --tokens 4096 --relu
 	$(STEP) --d_model 768 --d_sae 24576 --k 64 --tokens 4096
+	$(FUSED) $(STEP) --d_model 768 --d_sae 24576 --k 64 --tokens 4096
 	$(STEP) --d_model 2560 --d_sae 25600 --k 250 --tokens 1024
 	$(PYTHON) benchmarks/cross_layer_step.py --device cuda --d_sae 16384 --tokens 4096 \
 		$(if $(LLAMASCOPIUM_PYTHON),,--sides ours tied)
@@ -29,6 +30,7 @@ gpu:
 	for dtype in float32 bfloat16; do for script in inference interventions; do \
 		$(PYTHON) benchmarks/$$script.py --device cuda --dtype $$dtype || exit; done; done
 gpu: STEP = $(PYTHON) benchmarks/train_step.py --device cuda
+gpu: FUSED = SAE_LENS_TRANSCODERS_FUSED_ADAM=1 SAE_LENS_TRANSCODERS_FUSED_TOP_K=1
 
 lint: .venv/installed
 	.venv/bin/ruff check .
