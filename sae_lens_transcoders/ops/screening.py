@@ -39,7 +39,7 @@ class ScreenedTopK(TopK):
 
 def is_worth_screening(x: Tensor, W_enc: Tensor, k: int) -> bool:
     """Rounding W must pay off over many tokens, and scoring over many features."""
-    is_large = len(x) >= 512 and len(W_enc) >= 64 * k and W_enc.numel() >= 2**21
+    is_large = len(x) >= 512 and len(W_enc) >= 256 * k and W_enc.numel() >= 2**21
     return is_large and x.is_cpu and x.dtype == torch.float32 and has_8_bit_products()
 
 
