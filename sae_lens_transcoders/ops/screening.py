@@ -25,7 +25,8 @@ class ScreenedTopK(TopK):
     def largest(self, x: Tensor, W_enc: Tensor, b_enc: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if not is_worth_screening(x, W_enc, k):
             return super().largest(x, W_enc, b_enc, k)
-        product, n_candidates = _rough_product(x, W_enc, b_enc), k + k // 8 + 6
+        # With this many, about one token in a hundred is encoded again, which costs far more.
+        product, n_candidates = _rough_product(x, W_enc, b_enc), k + k // 5 + 12
         rough, columns = largest_of_each_token(product, x, len(W_enc), n_candidates)
         scores = Pattern.of(columns, len(W_enc)).sample(x, W_enc).view_as(rough) + b_enc[columns]
         values, places = scores.topk(k, sorted=False)
@@ -39,7 +40,7 @@ class ScreenedTopK(TopK):
 
 def is_worth_screening(x: Tensor, W_enc: Tensor, k: int) -> bool:
     """Rounding W must pay off over many tokens, and scoring over many features."""
-    is_large = len(x) >= 512 and len(W_enc) >= 256 * k and W_enc.numel() >= 2**21
+    is_large = len(x) >= 512 and len(W_enc) >= 64 * k and W_enc.numel() >= 2**21
     return is_large and x.is_cpu and x.dtype == torch.float32 and has_8_bit_products()
 
 

@@ -181,7 +181,19 @@ def test_screening_finds_the_true_top_k_with_exact_values(trouble, monkeypatch):
         values.double(), z.gather(1, columns), atol=1e-3, rtol=1e-4, equal_nan=True
     )
     assert (z.gather(1, columns) < z.topk(16).values[:, -1:] - 1e-4).float().mean() < 1e-3
-    assert sum(again) < 60 or trouble in ("a huge channel", "twins")
+    assert sum(again) < 20 or trouble in ("a huge channel", "twins")
+
+
+@pytest.mark.skipif(not screening.has_8_bit_products(), reason="needs oneDNN on x86")
+@pytest.mark.parametrize("k", [4, 64, 250])
+def test_screening_encodes_few_tokens_again_at_any_k(k, monkeypatch):
+    x, W, b = torch.randn(512, 512), torch.randn(16_000, 512), torch.zeros(16_000)
+    again, exact = [], TopK.largest
+    monkeypatch.setattr(TopK, "largest", lambda *a: again.append(len(a[1])) or exact(*a))
+    columns = screening.ScreenedTopK(k).largest(x, W, b, k)[1]
+    true = (x.double() @ W.double().T).topk(k).indices
+    assert (true[:, :, None] == columns[:, None]).any(2).float().mean() > 0.999
+    assert sum(again) < 0.05 * len(x)
 
 
 @given(st.integers(1, 60), st.sampled_from([0.0, 1e3]))
