@@ -94,15 +94,8 @@ def _found(args: Namespace, index: FeatureIndex) -> list[Card] | None:
 
 
 def _named(names: list[str], layers: list[int]) -> list[tuple[int, int]]:
-    features, only_layer = [], str(layers[0]) if len(layers) == 1 else ""
-    for name in " ".join(names).replace(",", " ").split() or [""]:
-        layer, _, number = name.rpartition(":")
-        if not ((layer or only_layer).isdecimal() and number.isdecimal()):
-            raise ValueError(
-                f"Name a feature as N or, with several transcoders, LAYER:N, not {name}."
-            )
-        features.append((int(layer or only_layer), int(number)))
-    return features
+    each = " ".join(names).replace(",", " ").split() or [""]
+    return [options.feature(name, layers) for name in each]
 
 
 def _show(args: Namespace, page: ProfilesPage) -> None:

@@ -42,9 +42,9 @@ def _features(edits: list[str]) -> dict[int, Any]:
         raise ValueError("Give all of the features an amount, or none.")
     for edit in edits:
         name, has_amount, amount = edit.partition("=")
+        layer, number = options.feature(name)
         try:
-            layer, number = map(int, name.split(":"))
             amounts[layer][number] = float(amount if has_amount else 1)
         except ValueError:
-            raise ValueError(f"Name a feature as LAYER:N or LAYER:N=AMOUNT, not {edit}.") from None
+            raise ValueError(f"The amount in {edit} is not a number.") from None
     return amounts if True in kinds else {layer: list(own) for layer, own in amounts.items()}

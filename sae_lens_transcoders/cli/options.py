@@ -88,6 +88,15 @@ def index(args: Namespace, loaded: Sequence[Transcoder]) -> FeatureIndex | None:
     return found
 
 
+def feature(name: str, layers: Sequence[int] = ()) -> tuple[int, int]:
+    """The layer and number in LAYER:N. With only one of `layers`, N is enough."""
+    layer, _, number = name.rpartition(":")
+    layer = layer or (str(layers[0]) if len(layers) == 1 else "")
+    if not (layer.isdecimal() and number.isdecimal()):
+        raise ValueError(f"Name a feature as LAYER:N, such as 20:17, not {name}.")
+    return int(layer), int(number)
+
+
 def context(args: Namespace) -> dict[str, Any]:
     """`--system` or `--system_file`, and `--tools`."""
     system, tools = args.system, None
