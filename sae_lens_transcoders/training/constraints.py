@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sae_lens_transcoders.ops.code import Code
 from sae_lens_transcoders.training.module import TrainingTranscoder
+from sae_lens_transcoders.training.sparsity import bias_lift
 
 RESCALING_INTERVAL = 8
 """Rescaling is a pass over the decoder, and in every step it would be no better."""
@@ -41,10 +42,7 @@ class Constraints:
     @torch.no_grad()
     def restore(self, module: TrainingTranscoder, code: Code, l0: Tensor, n_done: int) -> None:
         if self.k:
-            # Pre-activations have a roughly exponential tail, whose scale is the mean activation.
-            l0 = l0.clamp_min(1 / code.n_tokens)
-            mean = module.ranks.all_reduce(code.values.sum(), "SUM") / (l0 * code.n_tokens)
-            module.b_enc.add_(2 * mean * (LEAST_FILL * self.k / l0).log().clamp(0, 1))
+            module.b_enc.add_(2 * bias_lift(code, l0, LEAST_FILL * self.k, module.ranks))
         if self.write_length and n_done % RESCALING_INTERVAL == 0:
             rescale_writes(module, self.write_length)
 

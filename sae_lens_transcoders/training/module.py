@@ -128,7 +128,7 @@ def _sparsity(
 ) -> Sparsity:
     """`cfg` must be completed."""
     if isinstance(cfg, ReLUTrainingTranscoderConfig):
-        return PenalisedSparsity(cfg)
+        return PenalisedSparsity(cfg, ranks)
     if isinstance(cfg, JumpReLUTrainingTranscoderConfig):
         return JumpReLUSparsity(cfg.target_l0, n_own_features, ranks)
     if isinstance(cfg, BatchTopKTrainingTranscoderConfig) and cfg.k:

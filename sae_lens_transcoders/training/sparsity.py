@@ -17,6 +17,14 @@ from sae_lens_transcoders.training.config import (
 DEFAULT_L1_COEFFICIENT = 0.1
 
 
+def bias_lift(code: Code, l0: Tensor, wanted: float, ranks: Ranks) -> Tensor:
+    """What to add to all encoder biases, to bring too low an L0 up to `wanted`."""
+    # Pre-activations have a roughly exponential tail, whose scale is the mean activation.
+    l0 = l0.clamp_min(1 / code.n_tokens)
+    mean = ranks.all_reduce(code.values.sum(dtype=torch.float32), "SUM") / (l0 * code.n_tokens)
+    return mean * (wanted / l0).log().clamp(0, 1)
+
+
 class Sparsity(nn.Module):
     """How an architecture keeps its code sparse. Its buffers are part of a checkpoint."""
 
@@ -84,15 +92,20 @@ class BatchTopKSparsity(Sparsity):
 
 
 class PenalisedSparsity(Sparsity):
-    """ReLU. With a target L0, a proportional-integral controller scales the penalty's weight."""
+    """ReLU. With a target L0, a proportional-integral controller scales the penalty's weight.
+
+    Large steps alone can hold L0 below the target. If easing the penalty fails, biases are lifted.
+    """
 
     TANH_STEEPNESS = 8.0
+    SPENT_LOG_WEIGHT = -3.0
+    """A twentieth of the weight. Lifting biases against a larger penalty would cost accuracy."""
     error: Tensor
     summed_error: Tensor
 
-    def __init__(self, cfg: ReLUTrainingTranscoderConfig) -> None:
+    def __init__(self, cfg: ReLUTrainingTranscoderConfig, ranks: Ranks) -> None:
         super().__init__()
-        self.cfg = cfg
+        self.cfg, self._ranks = cfg, ranks
         self.starting_l0 = math.ceil(cfg.target_l0 or min(64, cfg.d_sae / 4))
         self.register_buffer("error", torch.zeros(()))
         self.register_buffer("summed_error", torch.zeros(()))
@@ -112,7 +125,11 @@ class PenalisedSparsity(Sparsity):
             strengths = (self.TANH_STEEPNESS * strengths).tanh() / self.TANH_STEEPNESS
         return self.coefficient(step) * strengths.sum()
 
-    def observe(self, code: Code, l0: Tensor, step: int) -> None:
-        if self.cfg.target_l0 is not None and step >= (self.cfg.l1_warm_up_steps or 0):
-            self.error.copy_((l0 / self.cfg.target_l0).log().clamp(-1, 1))
+    def observe(self, code: Code, l0: Tensor, step: int) -> Tensor | None:
+        if (target := self.cfg.target_l0) is None:
+            return None
+        if step >= (self.cfg.l1_warm_up_steps or 0):
+            self.error.copy_((l0 / target).log().clamp(-1, 1))
             self.summed_error.add_(self.error, alpha=0.05).clamp_(-10, 10)
+        is_penalty_spent = self.summed_error < self.SPENT_LOG_WEIGHT
+        return 0.5 * bias_lift(code, l0, target, self._ranks) * is_penalty_spent

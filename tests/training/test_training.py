@@ -49,6 +49,15 @@ def test_it_learns_and_is_saved_as_it_was_trained(name, skip, device, settings_f
         assert result.l0 == pytest.approx(l0, rel=0.25)
 
 
+def test_relu_rises_to_a_target_that_easing_the_penalty_would_not_reach(settings_for, score):
+    def trained(target, **given):
+        sae = slt.ReLUTrainingTranscoderConfig(d_sae=256, target_l0=target, skip_connection=True)
+        return train(settings_for(sae, training_tokens=30_000, output_path=None), **given)
+
+    assert score(sparse := trained(4)).l0 == pytest.approx(4, rel=0.25)
+    assert score(trained(48, override_sae=sparse)).l0 == pytest.approx(48, rel=0.1)
+
+
 @pytest.mark.parametrize("init", ["data", "biases"])
 def test_the_start_is_calibrated(init, settings_for, llama):
     sizes = {
