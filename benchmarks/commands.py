@@ -1,4 +1,4 @@
-"""Time each other feature, small and large, through Python and through the command line."""
+"""Time what runs no model, small and large, through Python and through the command line."""
 
 import argparse
 import itertools
@@ -17,7 +17,7 @@ from timing import anonymous_peak, hardware
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.data.contexts import ContextStream, Layout
 from sae_lens_transcoders.data.rows import Source
-from sae_lens_transcoders.models.loading import load_to_measure, load_tokenizer, usable_device
+from sae_lens_transcoders.models.loading import load_tokenizer, usable_device
 
 _numbers = itertools.count()
 
@@ -75,38 +75,22 @@ def reading(args):
         contexts = ContextStream(source, layout)
         taken = timed(lambda: counts.extend(layout.counted(c, Counter()).sum() for c in contexts))  # noqa: B023
         print(f"reading and tokenising {name}: {int(sum(counts)) / taken:,.0f} tokens a second")
-
-
-def measuring(args, folder):
-    model = load_to_measure(args.model, None, None, None, "AutoModelForCausalLM", exact=False)
-    path = write_transcoder(folder, model.config.hidden_size, 9216, args.layer, 32)
-    transcoder, data = slt.load_transcoder(path, model.device), args.data / "prose-heldout.jsonl"
-    for n in (1024, 16_384):
-        flags = [path, "--model", args.model, "--data", data, "--max_tokens", n]
-        evaluate = partial(slt.evaluate, model, transcoder, data, max_tokens=n)
-        profile = partial(slt.profile_features, model, transcoder, range(20), data, max_tokens=n)
-        features = ["features", *flags, "--features", *range(20), "--out", fresh(folder)]
-        for name, python, words in [
-            ("eval", evaluate, ["eval", *flags]),
-            ("eval --no_losses", partial(evaluate, losses=False), ["eval", *flags, "--no_losses"]),
-            ("features", profile, features),
-        ]:
-            print(
-                f"{name}, {n} tokens: Python {timed(python):.2f} s, command {command(*words):.2f} s"
+        for rows in ([], ["--rows", 2]):
+            taken = command(
+                "preview", args.data / f"{name}.jsonl", "--model", args.tokenizer, "--json", *rows
             )
+            print(f"  preview {rows}: command {taken:.2f} s")
 
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("data", type=Path, help="a folder of {prose,tools}-{train,heldout}.jsonl")
-    flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     flags.add_argument(
         "--tokenizer",
         default="ibm-granite/granite-4.0-350m",
         help="for reading; its template needs tools",
     )
-    flags.add_argument("--layer", type=int, default=15)
-    flags.add_argument("--only", choices=["convert", "read", "measure"])
+    flags.add_argument("--only", choices=["convert", "read"])
     args = flags.parse_args()
     print(hardware(usable_device(None)))
     for words in (["--help"], ["list"], ["eval", "--help"], ["train", "--help"]):
@@ -115,7 +99,6 @@ def main():
         parts = {
             "convert": partial(converting, folder),
             "read": partial(reading, args),
-            "measure": partial(measuring, args, folder),
         }
         for name in [args.only] if args.only else parts:
             parts[name]()

@@ -1,5 +1,6 @@
-"""sparsify at its best: with the faster matrix library, and on batches that we give it."""
+"""sparsify at its best: with its fastest settings, and on batches that we give it."""
 
+import itertools
 from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from unittest.mock import patch
@@ -10,30 +11,61 @@ from timing import choose_sparsify_decoder, seconds
 
 from sae_lens_transcoders.formats.metadata import config_dict
 from sae_lens_transcoders.formats.stored import assemble
-from sae_lens_transcoders.ops.dense import linear
 
 
 @contextmanager
-def our_products():
-    torchs = F.linear
+def onednn_products():
+    """`F.linear` goes to oneDNN in place of MKL, wherever autograd need not follow it."""
+    mkl = F.linear
 
-    def product(*operands):
-        with patch.object(F, "linear", torchs):  # on which ours may fall back
-            return linear(*operands)
+    def product(x, W, b=None):
+        if torch.is_grad_enabled() and (x.requires_grad or W.requires_grad):
+            return mkl(x, W, b)
+        return torch.ops.mkldnn._linear_pointwise(x, W, b, "none", [], "")
 
     with patch.object(F, "linear", product):
         yield
 
 
+LIBRARIES = {"torch's own": nullcontext, "oneDNN": onednn_products}
+
+
+def libraries_for(device):
+    return list(LIBRARIES)[: 2 if device == "cpu" else 1]
+
+
+def stepper(d_model, d_sae, k, device):
+    """Gives `step(x, y, library, micro_acc_steps)`, which does what its trainer does."""
+    choose_sparsify_decoder(device)
+    from sparsify import SparseCoder, SparseCoderConfig
+
+    coder = SparseCoder(d_model, SparseCoderConfig(num_latents=d_sae, k=k, transcode=True), device)
+    coder.W_dec.data.normal_(std=0.01)
+    optimizer = torch.optim.Adam(coder.parameters(), lr=1e-6, fused=True)
+
+    def step(x, y, library, micro_acc_steps):
+        variance = (y - y.mean(0)).square().sum()
+        for parts in zip(x.chunk(micro_acc_steps), y.chunk(micro_acc_steps), strict=True):
+            with LIBRARIES[library]():
+                loss = coder(*parts, total_variance=variance).fvu
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 @cache
-def faster_products(device):
-    """A context manager that gives a peer our `linear`, where that beats torch's own."""
-    if device != "cpu":
-        return nullcontext
-    operands = torch.randn(1024, 768), torch.randn(4096, 768)
-    ours, torchs = (seconds(partial(product, *operands)) for product in (linear, F.linear))
-    print("The peer's products come from", "oneDNN" if ours < 0.95 * torchs else "MKL")
-    return our_products if ours < 0.95 * torchs else nullcontext
+def fastest_settings(d_model, d_sae, k, n_tokens, device):
+    """The `library` and `micro_acc_steps` with which a step of this size is fastest."""
+    step, x = stepper(d_model, d_sae, k, device), torch.randn(n_tokens, d_model, device=device)
+    times = {
+        settings: seconds(partial(step, x, x, *settings), device, 2, warm_ups=1, average=min)
+        for settings in itertools.product(libraries_for(device), (1, 4, 8))
+    }
+    best = min(times, key=times.get)
+    print("sparsify is fastest with products from {} and micro_acc_steps={}".format(*best))
+    return best
 
 
 class Sparsify:

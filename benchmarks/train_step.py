@@ -1,8 +1,8 @@
 """Time one training step of ours, sparsify's and SAELens's, on the same random batches.
 
 All hold float32 weights and Adam state. On a GPU their dense products are bf16, as sparsify's
-always are there. The peers get fused Adam, their fastest optimizer, and sparsify the faster matrix
-library. Each round times all sides in turn.
+always are there. The peers get fused Adam, their fastest optimizer, and sparsify its fastest matrix
+library and number of micro-batches. Each round times all sides in turn.
 """
 
 import argparse
@@ -13,8 +13,8 @@ from statistics import mean
 import sae_lens
 import torch
 from sae_lens.config import SAETrainerConfig
-from sparsify_side import faster_products
-from timing import choose_sparsify_decoder, free_memory, hardware, peak_gb, seconds, with_range
+from sparsify_side import fastest_settings, stepper
+from timing import free_memory, hardware, peak_gb, seconds, with_range
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.ops.dense import linear
@@ -69,24 +69,12 @@ def calibrated_trainer(cfg, batches, device, batch_size, n_steps, rate, seed, n_
 
 
 def sparsify(args):
-    choose_sparsify_decoder(args.device)
-    from sparsify import SparseCoder, SparseCoderConfig
-
-    cfg = SparseCoderConfig(num_latents=args.d_sae, k=args.k, transcode=True)
-    coder = SparseCoder(args.d_model, cfg, args.device)
-    coder.W_dec.data.normal_(std=0.01)
-    optimizer = torch.optim.Adam(coder.parameters(), lr=1e-6, fused=True)
-
-    products = faster_products(args.device)
-
-    def step(x, y):
-        with products():
-            loss = coder(x, y).fvu
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+    sizes = args.d_model, args.d_sae, args.k
+    step, settings = (
+        stepper(*sizes, args.device),
+        fastest_settings(*sizes, args.tokens, args.device),
+    )
+    return lambda x, y: step(x, y, *settings)
 
 
 def stock(args):
@@ -141,6 +129,8 @@ def main():
 
     print(hardware(args.device))
     sides = [name for name in args.sides if not (args.relu and name == "sparsify")]
+    if "sparsify" in sides:  # before any peak is measured
+        fastest_settings(args.d_model, args.d_sae, args.k, args.tokens, args.device)
     times, peaks = {name: [] for name in sides}, {}
     for _, name in itertools.product(range(args.rounds), sides):
         taken, peaks[name] = measure(SIDES[name], args)

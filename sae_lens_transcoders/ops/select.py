@@ -30,8 +30,8 @@ class Selection(NamedTuple):
 
 
 def tokens_per_chunk(n_features: int, device: torch.device) -> int:
-    # Each chunk reads all of W_enc again, so chunks must not be tiny. That costs oneDNN the least,
-    # so it gets the smallest chunks, whose memory can be reused without page faults.
+    # Each chunk reads all of W_enc again, so chunks must not be tiny. Where oneDNN takes the small
+    # ones, that costs less than the page faults of large ones.
     n_entries = 2**28 if device.type != "cpu" else 2**22 if uses_onednn() else 2**24
     return max(256, n_entries // n_features)
 

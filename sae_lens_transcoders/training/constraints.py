@@ -42,6 +42,7 @@ class Constraints:
     @torch.no_grad()
     def restore(self, module: TrainingTranscoder, code: Code, l0: Tensor, n_done: int) -> None:
         if self.k:
+            # Twice what would do for now, since the next step pushes the biases down again.
             module.b_enc.add_(2 * bias_lift(code, l0, LEAST_FILL * self.k, module.ranks))
         if self.write_length and n_done % RESCALING_INTERVAL == 0:
             rescale_writes(module, self.write_length)

@@ -281,7 +281,9 @@ class TranscoderTrainingRunner:
                 getattr(trainer.module.cfg, "target_l0", None),
                 trainer.metrics().get("metrics/l0"),
             )
-            if target and l0 is not None and not 0.75 < l0 / target < 1.33:
+            if l0 == 0:
+                logger.warning("No feature of layer %d fires any more. Try a lower lr.", layer)
+            elif target and l0 is not None and not 0.75 < l0 / target < 1.33:
                 logger.warning(
                     "Layer %d ends at an L0 of %.1f, not its target %g.", layer, l0, target
                 )

@@ -98,9 +98,10 @@ class PenalisedSparsity(Sparsity):
     """
 
     TANH_STEEPNESS = 8.0
-    SPENT_LOG_WEIGHT = -3.0
+    LIFT_BELOW_LOG_WEIGHT = -3.0
     """A twentieth of the weight. Lifting biases against a larger penalty would cost accuracy."""
     error: Tensor
+    """The controller's: the log of L0 over its target."""
     summed_error: Tensor
 
     def __init__(self, cfg: ReLUTrainingTranscoderConfig, ranks: Ranks) -> None:
@@ -131,5 +132,5 @@ class PenalisedSparsity(Sparsity):
         if step >= (self.cfg.l1_warm_up_steps or 0):
             self.error.copy_((l0 / target).log().clamp(-1, 1))
             self.summed_error.add_(self.error, alpha=0.05).clamp_(-10, 10)
-        is_penalty_spent = self.summed_error < self.SPENT_LOG_WEIGHT
-        return 0.5 * bias_lift(code, l0, target, self._ranks) * is_penalty_spent
+        lift = bias_lift(code, l0, target, self._ranks) / 2  # half way, so as not to overshoot
+        return lift * (self.summed_error < self.LIFT_BELOW_LOG_WEIGHT)

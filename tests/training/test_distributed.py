@@ -134,6 +134,10 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
             {"from_pretrained_path": save_release("dead.pt", dead, k=8), "dead_feature_window": 3},
         ),
         "wide": ({"d_sae": 5000}, {}),
+        "lifted": (
+            ARCHITECTURES["tanh"][0](d_sae=101, init="biases", target_l0=95, l1_coefficient=5),
+            {"train_batch_size_tokens": 16},
+        ),
     }
 
     def runs(root):
@@ -157,6 +161,7 @@ def test_ranks_train_what_one_process_trains(n_ranks, settings_for, files):
         train(cfg)
     assert_same_run("many", "one")
     assert metrics("many/revived")["last_step"]["revived_features"] > 30
+    assert metrics("many/lifted")["last_step"]["l0"] > 80
     many, one = (metrics(f"{root}/evaluated")["evaluations"][0] for root in ("many", "one"))
     assert many["kl_spliced"] == pytest.approx(one["kl_spliced"], rel=1e-3)
 
