@@ -70,10 +70,8 @@ def calibrated_trainer(cfg, batches, device, batch_size, n_steps, rate, seed, n_
 
 def sparsify(args):
     sizes = args.d_model, args.d_sae, args.k
-    step, settings = (
-        stepper(*sizes, args.device),
-        fastest_settings(*sizes, args.tokens, args.device),
-    )
+    settings = fastest_settings(*sizes, args.tokens, args.device)
+    step = stepper(*sizes, args.device)
     return lambda x, y: step(x, y, *settings)
 
 

@@ -94,8 +94,7 @@ def _found(args: Namespace, index: FeatureIndex) -> list[Card] | None:
 
 
 def _named(names: list[str], layers: list[int]) -> list[tuple[int, int]]:
-    each = " ".join(names).replace(",", " ").split() or [""]
-    return [options.feature(name, layers) for name in each]
+    return [options.feature(name, layers) for name in options.listed(names)]
 
 
 def _show(args: Namespace, page: ProfilesPage) -> None:

@@ -36,13 +36,16 @@ def run(args: Namespace) -> None:
     options.report(args, result, print_fix)
 
 
-def _features(edits: list[str]) -> dict[int, Any]:
+def _features(words: list[str]) -> dict[int, Any]:
+    edits = options.listed(words)
     amounts = defaultdict[int, dict[int, float]](dict)
     if len(kinds := {"=" in edit for edit in edits}) > 1:
         raise ValueError("Give all of the features an amount, or none.")
     for edit in edits:
         name, has_amount, amount = edit.partition("=")
         layer, number = options.feature(name)
+        if number in amounts[layer]:
+            raise ValueError(f"The feature {name} is given twice.")
         try:
             amounts[layer][number] = float(amount if has_amount else 1)
         except ValueError:

@@ -88,6 +88,11 @@ def index(args: Namespace, loaded: Sequence[Transcoder]) -> FeatureIndex | None:
     return found
 
 
+def listed(words: Sequence[str]) -> list[str]:
+    """Items that are separated by spaces or commas. With none, one empty item, to be refused."""
+    return " ".join(words).replace(",", " ").split() or [""]
+
+
 def feature(name: str, layers: Sequence[int] = ()) -> tuple[int, int]:
     """The layer and number in LAYER:N. With only one of `layers`, N is enough."""
     layer, _, number = name.rpartition(":")

@@ -4,7 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from sae_lens_transcoders.cli.imports import import_quickly
-from sae_lens_transcoders.cli.train_flags import DEFAULT_ARCHITECTURE, help_text, require_known
+from sae_lens_transcoders.cli.train_flags import (
+    DEFAULT_ARCHITECTURE,
+    OWN_FLAGS,
+    help_text,
+    require_known,
+    takes_one_value,
+)
 from sae_lens_transcoders.config_files import read_config
 from sae_lens_transcoders.files import shipped
 
@@ -45,7 +51,16 @@ def _config_file(name: str) -> Path:
 
 
 def _read(file: Path) -> dict[str, Any]:
-    return {str(name).lower(): value for name, value in read_config(file).items()}
+    settings: dict[str, Any] = {}
+    for key, value in read_config(file).items():
+        if (name := str(key).lower()) in settings:
+            raise ValueError(f"{file} gives {name} twice.")
+        if name in OWN_FLAGS and name != "architecture":
+            raise ValueError(f"{file} cannot give {name}. Pass --{name} on the command line.")
+        if isinstance(value, list) and takes_one_value(name):
+            raise ValueError(f"{file} gives a list for {name}, which takes one value.")
+        settings[name] = value
+    return settings
 
 
 def _flag(name: str, value: Any) -> list[str]:

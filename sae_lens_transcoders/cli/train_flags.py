@@ -16,7 +16,7 @@ from pathlib import Path
 from sae_lens_transcoders.suggestions import did_you_mean
 
 DEFAULT_ARCHITECTURE = "topk_transcoder"
-_OWN_FLAGS = {
+OWN_FLAGS = {
     "config": "A YAML file, or a recipe's name, with settings. Flags given here outrank it.",
     "dry_run": "Print each device's memory need, from the model's config alone.",
     "ranks": "With --dry_run, plan for this many.",
@@ -36,6 +36,12 @@ _OUR_MEANINGS = {
 }
 """Where SAELens's description would mislead about a transcoder."""
 _REFUSED_LOGS = "log_activations_store_to_wandb", "log_optimizer_state_to_wandb"
+_OTHER_TOOLS_NAMES = {
+    "model": "model_name",
+    "learning_rate": "lr",
+    "batch_size": "train_batch_size_tokens",
+    "num_latents": "d_sae",
+}
 _SHARED = "TrainingTranscoderConfig"
 _NO_DEFAULT = "model_name", "hook_name", "d_in", "d_sae"
 """Their defaults stand for "not given"."""
@@ -54,7 +60,20 @@ def architectures() -> dict[str, dict[str, str]]:
 
 def flag_names(architecture: str) -> set[str]:
     inherited = _flags(_classes("sae_lens", "saes/sae.py")["SAEConfig"])
-    return {*_OWN_FLAGS, *inherited, *architectures()[architecture], *_shared(), *_run(), *_logs()}
+    return {*OWN_FLAGS, *inherited, *architectures()[architecture], *_shared(), *_run(), *_logs()}
+
+
+def takes_one_value(name: str) -> bool:
+    """Whether the setting's type is plainly a number, a string or a bool."""
+    ours = _classes("sae_lens_transcoders", "training/config.py")
+    configs = ours | _classes("sae_lens", "config.py")
+    types = [
+        ast.unparse(field.annotation)
+        for config in configs.values()
+        for field in config.body
+        if isinstance(field, ast.AnnAssign) and ast.unparse(field.target) == name
+    ]
+    return bool(types) and not re.search("list|tuple|Sequence|Any", " ".join(types))
 
 
 def require_known(flags: Sequence[str]) -> None:
@@ -64,11 +83,13 @@ def require_known(flags: Sequence[str]) -> None:
         if (name := word.partition("="))[0] in ("--architecture", "--sae"):
             chosen = name[2] if name[1] else following
     if chosen not in architectures():
-        hint = did_you_mean(chosen, architectures(), cutoff=0)
-        raise ValueError(f"The architecture {chosen} is not a transcoder.{hint}")
+        ours = ", ".join(name + " (ReLU)" * (name == "transcoder") for name in architectures())
+        raise ValueError(f"The architecture {chosen} is not a transcoder. Choose from {ours}.")
     names = flag_names(chosen)
     for flag in (word.partition("=")[0] for word in flags if re.match(r"--[\w.-]+(=|$)", word)):
         start = flag[2:].rpartition(".")[2]
+        if meant := _OTHER_TOOLS_NAMES.get(start):
+            raise ValueError(f"There is no flag {flag}. Did you mean --{meant}?")
         if any(one.startswith(start) for name in names for one in (name, f"no{name}")):
             continue
         if others := [name for name, own in architectures().items() if start in own]:
@@ -83,7 +104,7 @@ def help_text() -> str:
     read = _flags(_classes("sae_lens_transcoders", "training/settings.py")["RunSettings"])
     run = {name: text for name, text in _run().items() if name in {*read, "dtype"}}
     sections = {
-        "usage: sae-lens-transcoders train [--FLAG VALUE ...]": _OWN_FLAGS,
+        "usage: sae-lens-transcoders train [--FLAG VALUE ...]": OWN_FLAGS,
         "The transcoder": {name: text for name, text in _shared().items() if name in _described()},
         **{f"--architecture {name}": own for name, own in architectures().items()},
         "The run, as in SAELens": {

@@ -68,6 +68,8 @@ def convert(
         is_cross_layer = any(cross_layers(stored.metadata) for stored in transcoders)
         if is_cross_layer and to not in _CROSS_LAYER_WRITERS:
             raise ValueError("it is cross-layer, which only sae_lens and circuit_tracer can hold")
+        if isinstance(source, str | Path) and len(transcoders) > 1:
+            _require_all_layers(transcoders)
         if is_file:
             release.write_file(destination, transcoders)
         else:
@@ -107,6 +109,12 @@ def _read_all(
     if len(found) > 1 and len(set(layers) - {None}) < len(found):
         raise ValueError(f"The metadata in {source} gives the layers {layers}, not one each.")
     return found
+
+
+def _require_all_layers(transcoders: list[StoredTranscoder]) -> None:
+    linked = {layer for stored in transcoders for layer in cross_layers(stored.metadata)}
+    if missing := sorted(linked - {stored.layer for stored in transcoders}):
+        raise ValueError(f"it is cross-layer, and lacks its layers {missing}")
 
 
 def _of_model(stored: StoredTranscoder, model: str | None, to: Format) -> StoredTranscoder:

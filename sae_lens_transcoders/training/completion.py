@@ -180,7 +180,7 @@ def _completed(
     require(sae.cross_layer or not sae.tied_decoders, "tied_decoders needs cross_layer")
     for name in ("k", "target_l0"):
         if (value := getattr(sae, name, None)) is not None:
-            require(0 < value <= d_sae, f"{name} must be from 1 to d_sae ({d_sae}), not {value}")
+            require(0 < value <= d_sae, f"{name} must be in (0, d_sae = {d_sae}], not {value}")
     for name, n in {"d_sae": d_sae, "train_batch_size_tokens": cfg.train_batch_size_tokens}.items():
         require(
             n > (n_ranks - 1) * rows_each(n, n_ranks),

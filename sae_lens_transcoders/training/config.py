@@ -120,7 +120,8 @@ class ReLUTrainingTranscoderConfig(TrainingTranscoderConfig):
             unexplained; by default 0.1.
         l1_warm_up_steps: Steps over which the weight rises from zero; by default, the first
             twentieth of the run.
-        target_l0: Keep tuning the weight, so that this many features fire on a token.
+        target_l0: Keep tuning the weight, so that this many features fire on a token. If too few
+            do even with a small weight, the encoder's biases are lifted.
     """
 
     penalty: MustMatch[str | None] = None

@@ -116,7 +116,7 @@ class TranscoderTrainingRunner:
             leave_job_at_exit()
             if not self.ranks.is_first:
                 return None
-            self._warn_of_missed_targets()
+            self._warn_about_sparsity()
             for layer, transcoder in trained.items():
                 if transcoder.device != torch.device(self.settings.device):
                     self.trainers[layer].optimizer.state.clear()  # to make room
@@ -136,6 +136,8 @@ class TranscoderTrainingRunner:
         """A layer's transcoder as it now stands, on the CPU of the first rank."""
         self.trainers[layer].require_finite(weights_too=True)
         metadata = self.plan.metadata(layer, self._fingerprints[layer])
+        tuned = self.trainers[layer].module.sparsity.tuned_settings()
+        metadata["training_architecture_details"] |= tuned
         if self.plan.configs[layer].cross_layer:
             metadata |= cross_layer_metadata(
                 self.plan.layers, checkpoints.run_id(self.plan, self.n_steps)
@@ -275,18 +277,16 @@ class TranscoderTrainingRunner:
                 self._schedule.rescue(error)
             raise
 
-    def _warn_of_missed_targets(self) -> None:
+    def _warn_about_sparsity(self) -> None:
         for layer, trainer in self.trainers.items():
-            target, l0 = (
-                getattr(trainer.module.cfg, "target_l0", None),
-                trainer.metrics().get("metrics/l0"),
-            )
-            if l0 == 0:
-                logger.warning("No feature of layer %d fires any more. Try a lower lr.", layer)
-            elif target and l0 is not None and not 0.75 < l0 / target < 1.33:
-                logger.warning(
-                    "Layer %d ends at an L0 of %.1f, not its target %g.", layer, l0, target
-                )
+            if (l0 := trainer.metrics().get("metrics/l0")) is None:
+                continue
+            target = getattr(trainer.module.cfg, "target_l0", None)
+            if target and not 0.75 < l0 / target < 1.33:
+                missed = "Layer %d ends at an L0 of %.1f, not its target %g."
+                logger.warning(missed, layer, l0, target)
+            elif complaint := trainer.module.sparsity.complaint(l0):
+                logger.warning("Layer %d %s", layer, complaint)
 
     def _checked_progress(self) -> dict[str, float]:
         for trainer in self.trainers.values():

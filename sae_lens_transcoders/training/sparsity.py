@@ -51,6 +51,14 @@ class Sparsity(nn.Module):
     def saved_threshold(self, n_own_features: int) -> Tensor | None:
         return None
 
+    def tuned_settings(self) -> dict[str, float]:
+        """Saved in place of the configured ones, for fine-tuning to start from."""
+        return {}
+
+    def complaint(self, l0: float) -> str | None:
+        """What the user should know about a run that ends at this L0."""
+        return None if l0 else "has no feature that still fires. Try a lower lr."
+
 
 class TopKSparsity(Sparsity):
     keeps_largest = True
@@ -107,6 +115,7 @@ class PenalisedSparsity(Sparsity):
     def __init__(self, cfg: ReLUTrainingTranscoderConfig, ranks: Ranks) -> None:
         super().__init__()
         self.cfg, self._ranks = cfg, ranks
+        self._weight = cfg.l1_coefficient or DEFAULT_L1_COEFFICIENT
         self.starting_l0 = math.ceil(cfg.target_l0 or min(64, cfg.d_sae / 4))
         self.register_buffer("error", torch.zeros(()))
         self.register_buffer("summed_error", torch.zeros(()))
@@ -116,8 +125,19 @@ class PenalisedSparsity(Sparsity):
 
     def coefficient(self, step: int) -> Tensor:
         warmed_up = min(1.0, (step + 1) / max(1, self.cfg.l1_warm_up_steps or 0))
-        weight = self.cfg.l1_coefficient or DEFAULT_L1_COEFFICIENT
-        return weight * warmed_up * (self.error + self.summed_error).exp()
+        return self._weight * warmed_up * (self.error + self.summed_error).exp()
+
+    def tuned_settings(self) -> dict[str, float]:
+        return {"l1_coefficient": self._weight * math.exp(self.summed_error)}
+
+    def complaint(self, l0: float) -> str | None:
+        if l0 and self._is_lifting:
+            return "needed its biases lifted for so high a target_l0. A lower one may fit better."
+        return super().complaint(l0)
+
+    @property
+    def _is_lifting(self) -> Tensor:
+        return self.summed_error < self.LIFT_BELOW_LOG_WEIGHT
 
     def penalty(self, code: Code, write_norms: Tensor, step: int) -> Tensor:
         """Summed over tokens, and over this rank's features."""
@@ -133,4 +153,4 @@ class PenalisedSparsity(Sparsity):
             self.error.copy_((l0 / target).log().clamp(-1, 1))
             self.summed_error.add_(self.error, alpha=0.05).clamp_(-10, 10)
         lift = bias_lift(code, l0, target, self._ranks) / 2  # half way, so as not to overshoot
-        return lift * (self.summed_error < self.LIFT_BELOW_LOG_WEIGHT)
+        return lift * self._is_lifting

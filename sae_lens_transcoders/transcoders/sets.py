@@ -80,7 +80,7 @@ class TranscoderSet(Sequence[Transcoder]):
                 raise ValueError(
                     f"Layer {layer} belongs to a cross-layer transcoder of layers {layers}, and "
                     f"layer {other} is {'from another' if is_here else 'missing'}. Give all of its "
-                    "own: name its whole folder, and no layer."
+                    "own layers: name a folder that has them all, and no `layer`."
                 )
 
     def at(self, layer: int) -> Transcoder:

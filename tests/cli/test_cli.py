@@ -37,7 +37,7 @@ def test_trains_help_and_mistyped_flags_do_not_import_torch(flags):
         f"import sys; from sae_lens_transcoders.cli.main import main; main(['train', *{flags}])"
     )
     done = python("-c", f"{program}; assert 'torch' not in sys.modules")
-    assert "0.0003)" in done.stdout or "Did you mean" in done.stderr
+    assert "0.0003)" in done.stdout or re.search("Did you mean|Choose from", done.stderr)
 
 
 @pytest.mark.parametrize("config", CONFIGS)
@@ -141,6 +141,32 @@ def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
     assert metrics["share_by_source"]["tools.jsonl"] == 0.25
     assert metrics["tokens_left_out"]["by_request"] > 0
     assert metrics["last_step"]["current_learning_rate"] == 1e-4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("k: [8, 16]", "run.yaml gives a list for k"),
+        ("output_path: [a]", "run.yaml gives a list for output_path"),
+        ("seed: 1\nSEED: 2", "run.yaml gives seed twice"),
+        ("dry_run: true", "Pass --dry_run on the command line"),
+        ("model: gpt2", "Did you mean --model_name?"),
+        ("architecture: relu", "transcoder (ReLU)"),
+    ],
+)
+def test_a_mistake_in_yaml_is_named(text, message, capsys):
+    Path("run.yaml").write_text(text)
+    assert main(["train", "--config", "run.yaml"]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("features", "message"),
+    [("1:7=1,1:7=2", "1:7 is given twice"), ("1:7=x", "not a number"), ("7", "LAYER:N")],
+)
+def test_fix_refuses_features_that_are_badly_named(features, message, files, capsys):
+    assert main(["fix", "--log", files["tools"], "--out", "out", "--features", features]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_demo(run, model_folder):

@@ -221,3 +221,12 @@ def test_circuit_tracer_gives_the_outputs_of_what_we_trained(tied, settings_for,
     monkeypatch.setattr(sys, "executable", os.environ["CIRCUIT_TRACER_PYTHON"])
     python("-c", IN_CIRCUIT_TRACER)
     close(torch.load("outputs.pt"), outputs(slt.load_transcoders("output"), xs))
+
+
+@pytest.mark.parametrize("to", ["sae_lens", "circuit_tracer"])
+def test_a_folder_that_lacks_a_layer_is_not_converted(to):
+    folder = slt.convert(cross_layer.save_for_circuit_tracer("theirs"), "ours", "sae_lens")
+    shutil.rmtree(folder / "blocks.1.mlp")
+    with pytest.raises(ValueError, match=r"lacks its layers \[1\]"):
+        slt.convert(folder, "copy", to)
+    assert not Path("copy").exists()

@@ -49,13 +49,34 @@ def test_it_learns_and_is_saved_as_it_was_trained(name, skip, device, settings_f
         assert result.l0 == pytest.approx(l0, rel=0.25)
 
 
-def test_relu_rises_to_a_target_that_easing_the_penalty_would_not_reach(settings_for, score):
+def test_relu_rises_to_a_target_that_no_penalty_would_give(settings_for, score, caplog):
     def trained(target, **given):
         sae = slt.ReLUTrainingTranscoderConfig(d_sae=256, target_l0=target, skip_connection=True)
         return train(settings_for(sae, training_tokens=30_000, output_path=None), **given)
 
     assert score(sparse := trained(4)).l0 == pytest.approx(4, rel=0.25)
+    assert "lifted" not in caplog.text
     assert score(trained(48, override_sae=sparse)).l0 == pytest.approx(48, rel=0.1)
+    assert "needed its biases lifted" in caplog.text
+
+
+def test_fine_tuning_relu_starts_from_the_penalty_that_was_tuned(settings_for, score):
+    sae = slt.ReLUTrainingTranscoderConfig(d_sae=256, target_l0=16, l1_coefficient=2)
+    first = train(settings_for(sae, training_tokens=50_000))
+    tuned = metrics()["last_step"]["l1_coefficient"]
+    second = train(
+        settings_for(slt.ReLUTrainingTranscoderConfig(), output_path="second"), override_sae=first
+    )
+    assert tuned < 1
+    assert metrics("second")["last_step"]["l1_coefficient"] == pytest.approx(tuned, rel=0.3)
+    assert score(second).variance_explained > score(first).variance_explained - 0.005
+
+
+def test_a_run_that_ends_with_an_empty_code_says_so(settings_for, caplog):
+    weights = random_weights()
+    weights["b_enc"] -= 1000
+    train(settings_for({"d_sae": 0}, from_pretrained_path=save_release("off.pt", weights, k=8)))
+    assert "no feature that still fires" in caplog.text
 
 
 @pytest.mark.parametrize("init", ["data", "biases"])
@@ -304,7 +325,7 @@ def test_wandb_gets_transcoder_metrics(settings_for, monkeypatch, llama):
 @pytest.mark.parametrize(
     ("sae", "changes", "complaint"),
     [
-        ({"k": 129}, {}, "k must be from 1 to d_sae"),
+        ({"k": 129}, {}, "k must be in .0, d_sae = 128"),
         ({"d_in": 48}, {}, "the model has width 32"),
         ({"domain_fraction": 0.1}, {}, "needs a domain_dataset_path"),
         ({"domain_dataset_path": "a", "domain_fraction": 5}, {}, "must be from 0 to 1"),
