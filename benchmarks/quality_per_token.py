@@ -6,7 +6,9 @@ against it. So its coder is fed from our store, and started and stepped as its t
 
 import argparse
 import json
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import sae_lens
 import torch
@@ -15,11 +17,12 @@ from sparsify_side import Sparsify
 import sae_lens_transcoders as slt
 
 BATCH = 1024
+HAS_8_BITS = "sae_lens_transcoders.ops.screening.has_8_bit_products"
 
 
-def our_runner(args, n_tokens):
+def our_runner(args, n_tokens, **settings):
     cfg = sae_lens.LanguageModelSAERunnerConfig(
-        sae=slt.TopKTrainingTranscoderConfig(d_sae=args.d_sae, k=args.k),
+        sae=slt.TopKTrainingTranscoderConfig(d_sae=args.d_sae, k=args.k, **settings),
         model_name=args.model,
         hook_name=f"blocks.{args.layer}.mlp",
         dataset_path=str(args.data / "prose-train.jsonl"),
@@ -42,6 +45,31 @@ def print_screening(module, x):
     print(f"Screening picks {int(found.sum()):,} of the {found.numel():,} true top k", flush=True)
 
 
+def ablate(args):
+    """Short runs without the 8-bit product, and with BOS before all text."""
+    for name, is_screened, settings in [
+        ("default", True, {}),
+        ("not screened", False, {}),
+        ("always BOS", True, {"no_bos_fraction": 0}),
+    ]:
+        runner = our_runner(args, args.tokens // 4, **settings)
+        with nullcontext() if is_screened else patch(HAS_8_BITS, return_value=False):
+            transcoder, figures = runner.run(), {}
+        for has_bos in (True, False):
+            transcoder.cfg.metadata.prepend_bos = has_bos
+            result = held_out(args, runner.model, transcoder)
+            figures["VE" if has_bos else "VE without BOS"] = result.variance_explained
+        print(json.dumps({"run": name, **figures}), flush=True)
+        if name == "default":
+            x = next(runner.store.next_batch()).xs[0]
+            print_screening(runner.trainers[args.layer].module, x)
+
+
+def held_out(args, model, transcoder):
+    file = args.data / "prose-heldout.jsonl"
+    return slt.evaluate(model, transcoder, file, max_tokens=16_384, losses=False)
+
+
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("data", type=Path, help="a folder of prose-{train,heldout}.jsonl")
@@ -49,11 +77,13 @@ def main():
     for name, default in {"layer": 8, "d_sae": 9216, "k": 32, "tokens": 524_288}.items():
         flags.add_argument(f"--{name}", type=int, default=default)
     flags.add_argument("--adam_rates", type=float, nargs="*", default=[1.5e-2])
-    args = flags.parse_args()
+    flags.add_argument("--ablate", action="store_true", help=ablate.__doc__)
+    if (args := flags.parse_args()).ablate:
+        ablate(args)
+        return
 
     def score(name, n_tokens, transcoder):
-        file = args.data / "prose-heldout.jsonl"
-        result = slt.evaluate(runner.model, transcoder, file, max_tokens=16_384, losses=False)
+        result = held_out(args, runner.model, transcoder)
         figures = {"VE": result.variance_explained, "silent": result.silent_features / args.d_sae}
         print(json.dumps({"run": name, "tokens": n_tokens, **figures}), flush=True)
 
@@ -73,7 +103,6 @@ def main():
 
     runner.store.next_batch = shared_batch
     score("ours", args.tokens, ours := runner.run())
-    print_screening(trainer.module, next(next_batch()).xs[0])
     for rate, peer in peers.items():
         name = f"sparsify, Adam at {rate}" if rate else "sparsify, default"
         score(name, args.tokens, peer.transcoder(ours.cfg.metadata.to_dict()))

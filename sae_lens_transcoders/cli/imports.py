@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-_NEED_NO_MODEL = "inspect_command", "convert_command"
+_NEED_NO_MODEL = "inspect_command", "convert_command", "preview_command"
 """These use little of what the lenses import, so that is imported only as it is used."""
 _LENSES = "sae_lens", "sae_lens_transcoders", "transformer_lens"
 

@@ -87,11 +87,14 @@ def evaluate(
         whole = WholeModelTally(replacement, corpus.layout.template, outlier_factor)
         for batch, forward in corpus.batches(batch_tokens, progress):
             starts = turn_starts(batch, corpus.layout.template)
-            _add_to_layers(
-                replacement, tallies, batch, starts, forward, layer_losses, outlier_factor
-            )
-            if is_set and losses:
-                whole.add(batch.rows, batch_tokens)
+            with lower_blocks_once(adapter, layers[0]):
+                _add_to_layers(
+                    replacement, tallies, batch, starts, forward, layer_losses, outlier_factor
+                )
+                if is_set and losses and not batch.prefix:
+                    whole.add(batch)
+            if is_set and losses and batch.prefix:
+                whole.add_with_prefix(batch, batch_tokens)
     name = public_name(corpus.source)
     results = SetEvaluation(
         {n: tally.result(name, corpus.left_out) for n, tally in tallies.items()}
@@ -127,11 +130,10 @@ def _add_to_layers(
         if losses:
             stand_ins[layer] = stand_in
 
-    with lower_blocks_once(replacement.adapter, min(tallies)):
-        with replacement.reading(list(tallies), read, stop=not losses):
-            hidden = replacement.adapter.hidden(forward)
-        for layer in list(stand_ins):
-            tallies[layer].add_losses(batch, forward, hidden, counted[layer], stand_ins.pop(layer))
+    with replacement.reading(list(tallies), read, stop=not losses):
+        hidden = replacement.adapter.hidden(forward)
+    for layer in list(stand_ins):
+        tallies[layer].add_losses(batch, forward, hidden, counted[layer], stand_ins.pop(layer))
 
 
 def _graph_scores(

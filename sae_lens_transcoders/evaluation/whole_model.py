@@ -14,6 +14,7 @@ from sae_lens_transcoders.data.chat import ChatTemplate
 from sae_lens_transcoders.data.turns import call_token
 from sae_lens_transcoders.evaluation.predictions import Predictions, log_probabilities
 from sae_lens_transcoders.evaluation.tokens import NonSinks, turn_starts
+from sae_lens_transcoders.models.rerun import lower_blocks_once
 from sae_lens_transcoders.replacement.forward_pass import ForwardPass
 from sae_lens_transcoders.replacement.model import ReplacementModel
 
@@ -59,16 +60,22 @@ class WholeModelTally:
             return call_token(self._template)
         return None
 
-    def add(self, rows: list[Continuation], batch_tokens: int) -> None:
-        for batch in in_batches([_whole(row) for row in rows], batch_tokens, batch_tokens):
-            clean, replaced = self._clean(batch)
-            spliced = self._spliced(batch, replaced)
-            counted = torch.stack([batch.counted, *replaced.values()]).all(0)
-            self._predictions.add(batch, counted, clean, {"spliced": spliced})
-            starts = turn_starts(batch, self._template) & batch.counted
-            if starts.any() and self._call_token is not None:
-                calls = [self._top_tokens(h[starts]) == self._call_token for h in (clean, spliced)]
-                self._calls = torch.cat([self._calls, torch.stack(calls)], dim=1)
+    def add(self, batch: TokenBatch) -> None:
+        """It must have no prefix."""
+        clean, replaced = self._clean(batch)
+        spliced = self._spliced(batch, replaced)
+        counted = torch.stack([batch.counted, *replaced.values()]).all(0)
+        self._predictions.add(batch, counted, clean, {"spliced": spliced})
+        starts = turn_starts(batch, self._template) & batch.counted
+        if starts.any() and self._call_token is not None:
+            calls = [self._top_tokens(h[starts]) == self._call_token for h in (clean, spliced)]
+            self._calls = torch.cat([self._calls, torch.stack(calls)], dim=1)
+
+    def add_with_prefix(self, batch: TokenBatch, batch_tokens: int) -> None:
+        model, lowest = self._replacement.adapter, self._replacement.transcoders.layers[0]
+        for whole in in_batches([_whole(row) for row in batch.rows], batch_tokens, batch_tokens):
+            with lower_blocks_once(model, lowest):
+                self.add(whole)
 
     def result(self) -> WholeModelEvaluation:
         mean, (clean, spliced) = self._predictions.mean, self._calls

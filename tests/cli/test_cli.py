@@ -84,6 +84,12 @@ assert "wandb" not in sys.modules
     assert_same_weights(*map(slt.load_transcoder, ("lazy", "eager")))
 
 
+def test_preview_imports_lazily_and_shows_the_same(run, model_folder, files):
+    words = ["preview", files["tools"], "--model", model_folder(), "--json"]
+    program = f"import sys; from sae_lens_transcoders.cli.main import main; main({words})"
+    assert python("-c", f"{program}; assert 'wandb' not in sys.modules").stdout == run(*words)
+
+
 def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files, llama):
     path = save_release("a.pt", random_weights(), k=8)
     data = [files["held_out"], files["tools"]]

@@ -1,6 +1,7 @@
 """A set's figures, with all of its layers spliced in at once, against plain torch hooks."""
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 
 import sae_lens_transcoders as slt
 from sae_lens_transcoders.cli.main import main
-from sae_lens_transcoders.evaluation import whole_model
+from sae_lens_transcoders.evaluation import evaluate, whole_model
 
 from support import cross_layer, tiny
 from support.common import DEVICES
 from support.corpus import conversations
 from support.cross_layer import LAYERS, by_hand
+from support.truth import random_weights, save_release
 
 TOKENS = torch.randint(256, (6, 20), generator=torch.Generator().manual_seed(0))
 
@@ -106,3 +108,21 @@ def test_graph_scores_and_the_command(llama, model_folder, capsys):
 def test_requests_that_are_refused(options, complaint, llama):
     with pytest.raises(ValueError, match=complaint):
         slt.evaluate(llama, cross_layer.load(), TOKENS, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("kind", ["text", "shared starts"])
+def test_reusing_the_blocks_below_a_set_changes_nothing(name, kind, model_folder, monkeypatch):
+    model = slt.load_model(model_folder(name), "cpu", model_class_name="AutoModelForCausalLM")
+    upper = [
+        slt.load_transcoder(save_release(f"{n}.pt", random_weights(seed=n), n, k=8)) for n in (1, 2)
+    ]
+    system = {"role": "system", "content": "Look at all of the things. " * 10}
+    rows = [{"messages": [system, *row["messages"][1:]]} for row in conversations(12)]
+    data = TOKENS if kind == "text" else rows
+    fast = slt.evaluate(model, upper, data, losses="together").together
+    for module in (whole_model, evaluate):
+        monkeypatch.setattr(module, "lower_blocks_once", lambda *_: nullcontext())
+    plain = slt.evaluate(model, upper, data, losses="together").together
+    assert fast.kl_spliced > 0
+    assert fast.to_dict() == {k: v and pytest.approx(v, 1e-4) for k, v in plain.to_dict().items()}
