@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(args_left)}")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        import_quickly(f"{args.command}_command").run(args)
+        import_quickly(f"{args.command}_command", owns_process=argv is None).run(args)
         sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,5 +1,6 @@
 import json
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def _config_file(name: str) -> Path:
 
 def _read(file: Path) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for key, value in read_config(file).items():
+    for key, value in _flattened(read_config(file)):
         if (name := str(key).lower()) in settings:
             raise ValueError(f"{file} gives {name} twice.")
         if name in OWN_FLAGS and name != "architecture":
@@ -63,11 +64,15 @@ def _read(file: Path) -> dict[str, Any]:
     return settings
 
 
+def _flattened(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        is_group = str(key).lower() in ("sae", "logger") and isinstance(value, dict)
+        yield from value.items() if is_group else [(key, value)]
+
+
 def _flag(name: str, value: Any) -> list[str]:
     if value is None:
         return []
-    if name in ("sae", "logger") and isinstance(value, dict):
-        return [word for item in value.items() for word in _flag(*item)]
     if isinstance(value, list):
         return [f"--{name}", *map(_word, value)]
     return [f"--{name}={_word(value)}"]

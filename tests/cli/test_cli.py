@@ -75,7 +75,8 @@ def test_commands_that_import_lazily_do_the_same(kind, run, model_folder):
     run(*convert, "eager")
     program = f"""
 import sys; from sae_lens_transcoders.cli.main import main
-assert main([*{convert}, "lazy"]) == main(["inspect", "lazy", "--json"]) == 0
+for sys.argv[1:] in [*{convert}, "lazy"], ["inspect", "lazy", "--json"]:
+    assert main() == 0
 assert "wandb" not in sys.modules
 """
     done = python("-c", program)
@@ -86,8 +87,20 @@ assert "wandb" not in sys.modules
 
 def test_preview_imports_lazily_and_shows_the_same(run, model_folder, files):
     words = ["preview", files["tools"], "--model", model_folder(), "--json"]
-    program = f"import sys; from sae_lens_transcoders.cli.main import main; main({words})"
-    assert python("-c", f"{program}; assert 'wandb' not in sys.modules").stdout == run(*words)
+    program = "import sys; from sae_lens_transcoders.cli.main import main; main()"
+    done = python("-c", f"{program}; assert 'wandb' not in sys.modules", *words)
+    assert done.stdout == run(*words)
+
+
+def test_a_command_called_from_python_leaves_the_lenses_whole(model_folder):
+    path = str(save_release("a.pt", random_weights(), k=8))
+    program = f"""
+from sae_lens_transcoders.cli.main import main
+assert main(["inspect", {path!r}]) == 0
+import sae_lens_transcoders as slt
+print(type(slt.load_model({model_folder()!r}, "cpu")).__name__)
+"""
+    assert python("-c", program).stdout.endswith("Bridge\n")
 
 
 def test_eval_gives_each_source_the_figures_of_evaluate(run, model_folder, files, llama):
@@ -155,6 +168,7 @@ def test_train_reads_yaml_and_flags_outrank_it(run, model_folder, files):
         ("k: [8, 16]", "run.yaml gives a list for k"),
         ("output_path: [a]", "run.yaml gives a list for output_path"),
         ("seed: 1\nSEED: 2", "run.yaml gives seed twice"),
+        ("k: 8\nsae: {k: 4}", "run.yaml gives k twice"),
         ("dry_run: true", "Pass --dry_run on the command line"),
         ("model: gpt2", "Did you mean --model_name?"),
         ("architecture: relu", "transcoder (ReLU)"),
