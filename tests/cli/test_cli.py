@@ -208,7 +208,7 @@ def test_demo(run, model_folder):
         (["eval", "a.pt", "--model", "m", "--data", "a.jsonl"], "no file a.jsonl"),
         (["train", "--config", "a.pt"], "not valid YAML"),
         (["train", "--architecture", "topk"], "not a transcoder"),
-        (["train", "--architecture", "topk_transcodr"], "mean topk_transcoder?"),
+        (["train", "--architecture", "topk_transcodr"], "(ReLU), topk_transcoder"),
         (["train", "--d_sea", "4"], "mean --d_sae?"),
         (["train", "--target_l0=4"], "with --architecture transcoder or jumprelu_transcoder."),
         (["train", "--no_autocast"], "mean --autocast False?"),
